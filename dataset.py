@@ -1,0 +1,119 @@
+"""Training rows: read and check them, vary them, and group them into steps."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from predict import Row, RowError, Span, Task, check_row, find_mentions, open_text, read_lines
+
+
+@dataclass(frozen=True)
+class Example:
+    row: Row
+    targets: np.ndarray  # (aspects, classes): shares that sum to 1, or all 0 for an aspect with no label.
+    evidence: dict[int, Span]  # By the aspect's index.
+
+
+def mapping(row: Row, field: str, task: Task) -> Row:
+    value = {} if row.get(field) is None else row[field]
+    if not isinstance(value, dict):
+        raise RowError(f"'{field}' must be an object with aspects as its keys")
+    if unknown := value.keys() - set(task.aspects):
+        raise RowError(f"'{field}' has the unknown aspect {min(unknown)!r}; the task has {task.aspects}")
+    return {aspect: cell for aspect, cell in value.items() if cell is not None}
+
+
+def teacher_shares(cell: object, task: Task) -> np.ndarray:
+    probs = cell.get("probs") if isinstance(cell, dict) else None
+    shares = [probs.get(name) for name in task.classes] if isinstance(probs, dict) else [None]
+    numbers = np.array([share if isinstance(share, int | float) else np.nan for share in shares], float)
+    if not (numbers.min() >= 0 and abs(numbers.sum() - 1) < 0.01):
+        raise RowError(f"each cell of 'aspects' needs 'probs' over {task.classes}, as predict.py writes them")
+    return numbers / numbers.sum()
+
+
+def parse_example(value: object, task: Task, distil: float) -> Example:
+    """`distil` is the weight of a teacher's predictions (the row's `aspects`) where a cell also has a label."""
+    row = check_row(value, task)
+    labels, spans = mapping(row, "labels", task), mapping(row, "evidence", task)
+    teacher = mapping(row, "aspects", task) if distil else {}
+    if not labels and not teacher:
+        raise RowError("no 'labels'" + ("; to learn from predictions, add --distil" if "aspects" in row else ""))
+    for field in ("why", "why_not"):
+        if not isinstance(row.get(field), str | None):
+            raise RowError(f"'{field}' must be a string")
+    targets, evidence = np.zeros((len(task.aspects), len(task.classes)), np.float32), {}
+    for index, aspect in enumerate(task.aspects):
+        span = spans.get(aspect)
+        if aspect in labels:
+            if labels[aspect] not in task.classes:
+                raise RowError(f"the label {labels[aspect]!r} for {aspect!r} is not one of {task.classes}")
+            targets[index, task.classes.index(labels[aspect])] = 1
+        if aspect in teacher:
+            weight = distil if aspect in labels else 1
+            targets[index] += weight * (teacher_shares(teacher[aspect], task) - targets[index])
+            span = span or teacher[aspect].get("evidence")
+        if span is not None:
+            whole = isinstance(span, list) and [type(end) for end in span] == [int, int]
+            if not (whole and 0 <= span[0] < span[1] <= len(row["text"])):
+                raise RowError(f"the evidence {span!r} for {aspect!r} is not [start, end] within the text")
+            evidence[index] = (span[0], span[1])
+    if task.company and not task.decoder and not find_mentions(row["text"], row["company"], row.get("aliases") or ()):
+        if set(labels.values()) - {task.no_signal}:
+            raise RowError(f"{row['company']!r} has a signal but is not in the text; give its name there in 'aliases'")
+    return Example(row, targets, evidence)
+
+
+def read_examples(paths: Sequence[Path], task: Task, distil: float = 0) -> list[Example]:
+    """Every row of the files, or one error that lists what is wrong with them."""
+    examples, errors = [], []
+    for path in paths:
+        with open_text(path) as file:
+            for line in read_lines(file):
+                try:
+                    if line.error:
+                        raise RowError(line.error)
+                    examples.append(parse_example(line.value, task, distil))
+                except RowError as error:
+                    errors.append(f"{path}, line {line.number}: {error}")
+    if errors:
+        raise RowError("\n  ".join([f"{len(errors)} bad rows", *errors[:20]]))
+    if paths and not examples:
+        raise RowError(f"no rows in {', '.join(map(str, paths))}")
+    return examples
+
+
+def augment(example: Example, others: Sequence[Example], rng: random.Random) -> Example:
+    """Now and then, change a company's row in a way that leaves its labels true."""
+    row, draw = example.row, rng.random()
+    text, shift = row["text"], 0
+    if draw < 0.03:
+        changed = rng.choice([text.upper(), text.lower(), text.title()])
+        text = changed if len(changed) == len(text) < 300 else text
+    elif draw < 0.08:
+        text = text.rstrip(".")
+    elif draw < 0.16 and len(text) < 400:  # Other companies' news, before or after, says nothing about this one.
+        other = rng.choice(others).row["text"]
+        if len(other) < 600 and not find_mentions(other, row["company"], row.get("aliases") or ()):
+            shift = rng.choice([0, len(other) + 2])
+            text = f"{other}\n\n{text}" if shift else f"{text}\n\n{other}"
+    evidence = {index: (start + shift, end + shift) for index, (start, end) in example.evidence.items()}
+    return replace(example, row=row | {"text": text}, evidence=evidence)
+
+
+def plan_steps(lengths: list[int], batch_size: int, micro_batch: int, rng: random.Random) -> list[list[list[int]]]:
+    """One epoch, as steps of micro-batches of row numbers.
+
+    A micro-batch has rows of like length, so that little is padding. A step mixes several, because rows of one length
+    tend to come from one source.
+    """
+    order = sorted(range(len(lengths)), key=lambda index: lengths[index] * rng.uniform(0.98, 1.02))
+    micro = [order[at : at + micro_batch] for at in range(0, len(order), micro_batch)]
+    rng.shuffle(micro)
+    count = max(1, batch_size // micro_batch)
+    return [micro[at : at + count] for at in range(0, len(micro), count)]
