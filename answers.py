@@ -13,7 +13,7 @@ import numpy as np
 
 from dataset import mapping, parse_example, teacher_shares
 from metrics import Cells
-from predict import Row, RowError, Task, atomic, dumps, open_text, read_lines, split_sentences
+from predict import Row, RowError, Task, atomic, check_row, dumps, open_text, read_lines, split_sentences
 
 MAX_SLICES = 100
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def read_labelled(paths: Iterable[Path], task: Task) -> list[Row]:
         if not labels:
             raise RowError("no 'labels'")
         class_numbers(row, "second_labels", task)
-        return parse_example(row, lenient, 0).row
+        return parse_example(check_row(row, task), lenient, 0).row
 
     return read_rows(paths, parse)
 
