@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -113,6 +114,13 @@ def unit_numbers(rows: list[Row]) -> np.ndarray:
     ]
     numbers = {unit: number for number, unit in enumerate(sorted(set(units)))}
     return np.array([numbers[unit] for unit in units])
+
+
+def subset(rows: list[Row], size: int | None, seed: int) -> list[Row]:
+    """A seeded sample of whole passages, but for the last. With one seed, a larger sample holds each smaller one."""
+    units = unit_numbers(rows)
+    places = np.array(random.Random(seed).sample(range(units.max() + 1), units.max() + 1))
+    return [rows[at] for at in sorted(np.argsort(places[units], kind="stable")[:size])]
 
 
 class Key:

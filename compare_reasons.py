@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from answers import Key, read_labelled, read_rows, spelled
+from answers import Key, read_labelled, read_rows, spelled, subset
 from evaluate import count, emit
-from grid import HEAD_READER, WORD_READER, Run, grid_parser, parse_grid, prepare, run_grid, subset
+from grid import HEAD_READER, WORD_READER, Run, grid_parser, parse_grid, prepare, run_grid
 from metrics import ACCURACY, MACRO_F1, Cells, bootstrap, difference, mean, summarise
 from predict import Row, RowError, positive, run_command
 from reasons import FIELDS
 from recipe import BASE, read_task
-from tables import NAMES, Markup, interval, table
+from score_tables import NAMES, Markup, interval, table
 
 CONTROL = "none"
 
@@ -95,12 +95,13 @@ def markdown(report: Row, metric: str) -> str:
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = grid_parser("Train with no reasons, with `why`, and with `why_not` too, and compare the three.")
-    add, files = parser.add_argument, {"nargs": "+", "type": Path, "metavar": "FILE"}
+    add = parser.add_argument
+    files: Row = {"nargs": "+", "type": Path, "metavar": "FILE"}
     add("--test", required=True, help="the rows to score", **files)
     add("--dev", default=[], help="rows that pick each run's best epoch (default: keep the last)", **files)
     add("--reasons-from", default=[], help="join reasons by id, and train only on the rows that they cover", **files)
     add("--base", default=BASE, help="a Hub id or folder (default: %(default)s)")
-    filters = {"action": "append", "default": [], "type": condition, "metavar": "FIELD=VALUE"}
+    filters: Row = {"action": "append", "default": [], "type": condition, "metavar": "FIELD=VALUE"}
     add("--where", help="keep only these rows, in every file", **filters)
     add("--train-where", help="keep only these training and dev rows, to test transfer", **filters)
     add("--limit", type=positive, metavar="ROWS", help="train on a sample of at most this many rows")

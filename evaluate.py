@@ -15,7 +15,7 @@ from answers import Key, read_labelled, read_predictions
 from metrics import ACCURACY, ECE, EVIDENCE, MACRO_F1, RESAMPLES, Cells, bootstrap, difference, summarise
 from predict import Row, Task, run_command
 from recipe import read_task
-from tables import ABSENT, score_table, table
+from score_tables import ABSENT, score_table, table
 
 SECOND = "second labelling"
 PLOTS = ("confusion.png", "reliability.png")

@@ -6,7 +6,6 @@ import argparse
 import gc
 import hashlib
 import json
-import random
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from tqdm import tqdm
 
 import recipe
 import train
-from answers import Key, read_predictions, unit_numbers, write_rows
+from answers import Key, read_predictions, write_rows
 from evaluate import add_report_options, count
 from metrics import Cells
 from predict import HEAD, FinSent, Row, TorchNetwork, dumps, hidden_states, label_words, sole_writer
@@ -64,13 +63,6 @@ def parse_grid(parser: argparse.ArgumentParser, argv: list[str] | None, *reserve
     args.options = argv[at + 1 :] + (["--task", str(args.task)] if args.task else [])
     args.seeds = sorted(set(args.seeds))
     return args
-
-
-def subset(rows: list[Row], size: int | None, seed: int) -> list[Row]:
-    """A seeded sample of whole passages, but for the last. With one seed, a larger sample holds each smaller one."""
-    units = unit_numbers(rows)
-    places = np.array(random.Random(seed).sample(range(units.max() + 1), units.max() + 1))
-    return [rows[at] for at in sorted(np.argsort(places[units], kind="stable")[:size])]
 
 
 def digest(rows: Sequence[Row]) -> str:

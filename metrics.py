@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from scipy import sparse, stats
 from predict import Row
 
 MACRO_F1, ACCURACY, ECE, EVIDENCE = "macro_f1", "accuracy", "ece", "evidence"
+MEAN = ("mean", MACRO_F1)
 BINS, RESAMPLES = 10, 2000
 Measure = Callable[[np.ndarray], np.ndarray]  # From how often each draw holds each unit, (draws, units), to (draws,).
 Draws = dict[tuple[str, str], np.ndarray]  # By group and metric: the score itself, and then one for each resample.
@@ -116,11 +117,8 @@ def measures(cells: Cells, count: int) -> dict[tuple[str, str], Measure]:
     return found
 
 
-def bootstrap(cells: Cells, resamples: int = RESAMPLES, seed: int = 0) -> Draws:
-    """Every score. The resamples depend only on the units and the seed, so two systems' draws can be subtracted."""
-    distinct, units = np.unique(cells.units, return_inverse=True)
-    count = len(distinct)
-    named = measures(Cells(units, cells.truth, cells.guess, cells.probs, cells.found), count)
+def resample(named: dict[tuple[str, str], Measure], count: int, resamples: int, seed: int) -> Draws:
+    """The resamples depend only on the count of units and the seed, so two systems' draws can be subtracted."""
 
     def statistic(picks: np.ndarray, axis: int = -1) -> np.ndarray:
         weights = np.stack([np.bincount(draw, minlength=count) for draw in np.atleast_2d(picks)]).astype(float)
@@ -128,12 +126,23 @@ def bootstrap(cells: Cells, resamples: int = RESAMPLES, seed: int = 0) -> Draws:
 
     scores = statistic(np.arange(count)[None])
     if named and resamples and count > 1:
-        batch = max(1, 2_000_000 // cells.truth.size)  # Bounds the memory.
+        batch = max(1, 200_000 // count)  # Bounds the memory.
         result = stats.bootstrap(
             (np.arange(count),), statistic, n_resamples=resamples, batch=batch, method="percentile", rng=seed
         )
         scores = np.hstack([scores, result.bootstrap_distribution])
     return dict(zip(named, scores, strict=True))
+
+
+def bootstrap(cells: Cells, resamples: int = RESAMPLES, seed: int = 0) -> Draws:
+    distinct, units = np.unique(cells.units, return_inverse=True)
+    return resample(measures(replace(cells, units=units), len(distinct)), len(distinct), resamples, seed)
+
+
+def headline(cells: Cells, resamples: int = 0) -> Draws:
+    """The macro-F1s, and under `MEAN` their mean: the one number by which epochs, settings and sizes are chosen."""
+    draws = {name: values for name, values in bootstrap(cells, resamples).items() if name[1] == MACRO_F1}
+    return draws | {MEAN: np.mean(list(draws.values()), 0)}
 
 
 def difference(first: Draws, second: Draws) -> Draws:

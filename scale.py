@@ -9,18 +9,15 @@ import shlex
 from itertools import pairwise, product
 from pathlib import Path
 
-import numpy as np
-
-from answers import Key, read_labelled
+from answers import Key, read_labelled, subset
 from evaluate import emit
-from grid import HEAD_READER, Run, check_options, digest, grid_parser, parse_grid, run_grid, subset
-from metrics import MACRO_F1, Cells, Draws, bootstrap, difference, mean, summarise
+from grid import HEAD_READER, Run, check_options, digest, grid_parser, parse_grid, run_grid
+from metrics import MACRO_F1, MEAN, Draws, difference, headline, mean, summarise
 from plots import plot_scaling
 from predict import Row, positive, run_command
 from recipe import read_task
-from tables import Markup, interval, plain, table
+from score_tables import Markup, interval, plain, table
 
-SCORE = ("mean", MACRO_F1)
 Point = tuple[str, int]  # A base and a number of rows.
 
 
@@ -41,12 +38,6 @@ def run_name(spec: str, rows: int, seed: int) -> str:
     return f"{short}-{digest([{'base': spec}])[:6]}-{rows}rows-seed{seed}"
 
 
-def scored(cells: Cells, resamples: int) -> Draws:
-    """The macro-F1s, and their mean, which is what train.py picks an epoch by."""
-    draws = {name: values for name, values in bootstrap(cells, resamples).items() if name[1] == MACRO_F1}
-    return draws | {SCORE: np.mean(list(draws.values()), 0)}
-
-
 def choose(scores: dict[Point, float], tolerance: float) -> Point:
     """The rule: the first point, which is the cheapest, that comes within the tolerance of the best."""
     return next(point for point, score in scores.items() if score >= max(scores.values()) - tolerance)
@@ -54,7 +45,7 @@ def choose(scores: dict[Point, float], tolerance: float) -> Point:
 
 def study(draws: dict[Point, list[Draws]], bases: list[str], sizes: list[int], tolerance: float) -> Row:
     means = {point: mean(runs) for point, runs in draws.items()}
-    scores = {point: float(own[SCORE][0]) for point, own in means.items()}
+    scores = {point: float(own[MEAN][0]) for point, own in means.items()}
     steps = [((base, fewer), (base, more)) for base in bases for fewer, more in pairwise(sizes)]
     steps += [((smaller, sizes[-1]), (larger, sizes[-1])) for smaller, larger in pairwise(bases)]
     return {
@@ -66,7 +57,7 @@ def study(draws: dict[Point, list[Draws]], bases: list[str], sizes: list[int], t
                 "base": point[0],
                 "rows": point[1],
                 "score": scores[point],
-                "seeds": [float(run[SCORE][0]) for run in runs],
+                "seeds": [float(run[MEAN][0]) for run in runs],
                 "scores": summarise(means[point]),
             }
             for point, runs in draws.items()
@@ -139,7 +130,7 @@ def main(argv: list[str] | None = None) -> None:
     answers = run_grid(list(runs.values()), key, args.out, rule=rule)
     draws = {
         (base, count): [
-            scored(answers[runs[base, count, seed].name][HEAD_READER], args.resamples) for seed in args.seeds
+            headline(answers[runs[base, count, seed].name][HEAD_READER], args.resamples) for seed in args.seeds
         ]
         for base, count in product(bases, sizes)
     }
