@@ -7,6 +7,7 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import TypeVar
 
@@ -107,6 +108,13 @@ def describe(row: Row) -> str:
     return f"id {row['id']!r:.60}" if row.get("id") is not None else f"the row with the text {row.get('text')!r:.60}"
 
 
+def contrast(*values: object) -> str:
+    """Values from where they begin to differ, with escapes, since the difference may be one that cannot be seen."""
+    texts = [spelled(value) for value in values]
+    start = len(commonprefix(texts))
+    return " against ".join(ascii(text[max(0, start - 10) : start + 20]) for text in texts)
+
+
 def unit_numbers(rows: list[Row]) -> np.ndarray:
     """The same number for rows that are not independent: those of one passage, or of one `group`."""
     units = [
@@ -146,13 +154,12 @@ class Key:
                 errors.append(f"{describe(row)} has no prediction with the same {' and '.join(fields)}")
                 continue
             paired.append(match := queue.popleft())
-            if changed := [
-                name for name in ("text", "company") if name in row and match.get(name, row[name]) != row[name]
-            ]:
-                errors.append(f"{describe(row)} has another '{changed[0]}' in the key")
+            for name in ("text", "company"):
+                if name in row and (given := match.get(name, row[name])) != row[name]:
+                    errors.append(f"{describe(row)} has another '{name}' in the key: {contrast(row[name], given)}")
         known = {identity(row, fields) for row in self.rows}
-        for name, queue in waiting.items():
-            errors += [f"{describe(row)} is {'repeated' if name in known else 'not in the key'}" for row in queue]
+        for which, queue in waiting.items():
+            errors += [f"{describe(row)} is {'repeated' if which in known else 'not in the key'}" for row in queue]
         refuse(source, errors)
         return paired
 
@@ -170,7 +177,7 @@ class Key:
         for index, aspect in enumerate(self.task.aspects):
             column = [row["aspects"].get(aspect, {}) for row in paired]
             has_probs = any(cell.get("probs") is not None for cell in column)
-            for at in np.flatnonzero(self.truth[:, index] >= 0) if any(column) else ():
+            for at in np.flatnonzero(self.truth[:, index] >= 0).tolist() if any(column) else ():
                 if not (cell := column[at]) or (has_probs and cell.get("probs") is None):
                     errors.append(f"{describe(self.rows[at])} has no {'probs' if cell else 'cell'} for {aspect!r}")
                     continue

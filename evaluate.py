@@ -128,7 +128,7 @@ def markdown(report: Row) -> str:
 
 def name_systems(given: list[str]) -> dict[str, Path]:
     """NAME=FILE, or a file that is named after its stem."""
-    named = {}
+    named: dict[str, Path] = {}
     for text in given:
         name, path = (Path(text).stem, text) if "=" not in text or Path(text).exists() else text.split("=", 1)
         if name in (*named, SECOND, ""):
