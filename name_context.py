@@ -44,7 +44,8 @@ DEEDS = any_of(
     rf"""announce[sd]? report(?:s|ed) recall(?:s|ed)? acquire[sd]? unveil(?:s|ed)? launche[sd] post(?:s|ed) release[sd]
     agree[sd]_to plans_to (?:lays?|laid)_off file[sd]_for buys? bought sells? sold sue[sd] introduce[sd] expects?
     cancel(?:s|l?ed) warn(?:s|ed) begins suspends issues_an? records_(?:an?|record) (?:lost|earned|made)_(?=[$€£])
-    to_(?:buy|acquire|cut|close|sell|offer|pay|invest) hires? forecasts? {CHANGES}(?!_(?:by|to|at|up|down|in|on|for|\d))
+    to_(?:buy|acquire|cut|close|sell|offer|pay|invest) hires? forecasts? settle[sd]
+    {CHANGES}(?!_(?:by|to|at|up|down|in|on|for|[\d.]+)\b)
     (?:said|says)_(?:on_\w+_)?(?:that_)?(?:it|its|sales|profits?|revenues?) \w+(?:s|ed)_its"""
 )
 TRADE = any_of(

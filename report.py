@@ -129,6 +129,7 @@ def render_report(signals: Sequence[Row], task: Task, missing: Sequence[str], fa
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(TEMPLATE.read_text("utf-8")).render(
         companies=companies,
+        most_covered=sorted(companies, key=lambda company: -len(company.rows)),
         best=[company for company in companies if company.total.tone > 0][:RANKED],
         worst=[company for company in reversed(companies) if company.total.tone < 0][:RANKED],
         timeline=Timeline(date.fromisoformat(days[0]), date.fromisoformat(days[-1])) if days else None,

@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--watchlist", type=Path, required=True)
     parser.add_argument("--sizes", type=positive, nargs="+", default=[100, 2000], help="articles drawn for each scan")
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, not time on the clock")
-    parser.add_argument("--labels", type=Path, default=HERE / "data" / "matching.jsonl")
+    parser.add_argument("--labels", type=Path, default=HERE / "data" / "matching" / "test.jsonl")
     args, options = parser.parse_known_args()
     if options and args.measure == "matching":
         parser.error(f"unrecognized arguments: {' '.join(options)}")

@@ -28,6 +28,7 @@ from predict import (
     is_strings,
     name_forms,
     name_words,
+    stands_alone,
 )
 from tables import is_blank, read_table
 
@@ -161,8 +162,9 @@ def short_forms(company: Company, name: str) -> Iterator[Form]:
         elif word_need(key) == Need.NO_PERSON:
             need = Need.ALONE
         else:
-            just_trade = TRADE_WORDS.issuperset(word for word in words if word != key and word in core)
-            need = Need.CUE if just_trade else Need.OTHER_MENTION
+            others = {word for word in words if word != key and word in core}
+            rare = not is_personal(key) and not any(is_word(word) or is_personal(word) for word in others)
+            need = Need.CUE if others <= TRADE_WORDS or rare else Need.OTHER_MENTION  # Ford and Berkshire; not Morgan.
         yield Form(company, key.lower(), need, capitals=key.isupper() or is_acronym(key, name))
 
 
@@ -277,7 +279,8 @@ def counts(form: Form, place: Place, edges: set[int]) -> bool:
 
 def add_mention(match: Match, form: Form, place: Place) -> None:
     match.spans.append((place.start, place.end))
-    name = match.company.name
-    known = form.key in name_forms(name)[0] or form.key in ("".join(name_words(alias)) for alias in match.aliases)
+    full, short, _ = name_forms(match.company.name)
+    known = form.key in full or (form.key in short and stands_alone(place.text, place.end))
+    known = known or form.key in ("".join(name_words(alias)) for alias in match.aliases)
     if not known and len(match.aliases) < MAX_ALIASES:
         match.aliases.append(" ".join(place.text[place.start : place.end].split())[:MAX_NAME])
