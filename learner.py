@@ -15,7 +15,7 @@ from predict import RowEncoder, Window, hidden_states, pick_windows, read_out
 from reasons import ReasonMatcher, continuation, writing_loss
 
 Item = tuple[Example, list[Window]]
-EVIDENCE_WEIGHT = 0.25
+EVIDENCE_WEIGHT = 0.4
 
 
 class Learner(nn.Module):
@@ -84,8 +84,14 @@ class Learner(nn.Module):
         return torch.stack(terms).sum() / len(self.task.aspects)
 
     @torch.no_grad()
-    def classify(self, rows: Sequence[list[Window]]) -> list[np.ndarray]:
-        """Each row's class numbers, by aspect."""
+    def soften(self, temperature: float) -> None:
+        """Divide the class logits, within the head's own weights. No window's label changes."""
+        for weights in (self.head.weight, self.head.bias):
+            weights[len(self.task.aspects) :] /= temperature
+
+    @torch.no_grad()
+    def logits(self, rows: Sequence[list[Window]]) -> list[np.ndarray]:
+        """Each row's logits, (aspects, classes)."""
         windows = [window for own in rows for window in own]
         outputs = iter(self.run(windows, [[]] * len(windows))[1])
-        return [self.merge([next(outputs) for _ in own], {}).argmax(1).cpu().numpy() for own in rows]
+        return [self.merge([next(outputs) for _ in own], {}).cpu().numpy() for own in rows]

@@ -20,7 +20,7 @@ import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import version
@@ -407,8 +407,7 @@ class RowEncoder:
                     ids.append(self.mask)
                     offsets.append(mentions[at][0])
                     masked = at
-                if not os.environ.get("KEEPNAME"):
-                    continue
+                continue
             ids.append(index)
             offsets.append(max(start, end - 1))  # Its last character: the first may be the space before a sentence.
         return ids, offsets
@@ -548,7 +547,8 @@ def hidden_states(model: Any, sequences: Sequence[Sequence[int]]) -> torch.Tenso
     """The last layer's states, (sequences, longest, hidden), of a network from `load_base`."""
     import torch
 
-    mask = np.arange(max(map(len, sequences))) < np.array([len(ids) for ids in sequences])[:, None]
+    width = -(-max(map(len, sequences)) // 8) * 8  # Fewer shapes: kernels are compiled for each one.
+    mask = np.arange(width) < np.array([len(ids) for ids in sequences])[:, None]
     ids = np.full(mask.shape, model.config.pad_token_id or 0)
     ids[mask] = list(chain.from_iterable(sequences))
     inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
@@ -614,7 +614,7 @@ class Int8Graph:
     CPUs without VNNI add pairs of products in 16 bits, which full-range weights would overflow.
     """
 
-    VERSION = 1  # Raise it with any change to the graph, so that cached ones are rebuilt.
+    VERSION = 2  # Raise it with any change to the graph, so that cached ones are rebuilt.
     FAMILIES = ("bert", "roberta", "xlm-roberta")
 
     def __init__(self, files: ModelFiles, config: Row) -> None:
@@ -642,7 +642,7 @@ class Int8Graph:
         scale = self.files.config["lora_alpha"] / self.files.config["r"]
         return weight + scale * up.astype(np.float32) @ down.astype(np.float32)
 
-    def op(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node, and give its output's name. An input that is not a name becomes a constant."""
         from onnx import helper, numpy_helper
 
@@ -651,10 +651,9 @@ class Int8Graph:
             if not isinstance(value, str):
                 self.constants.append(numpy_helper.from_array(np.asarray(value), f"c{len(self.constants)}"))
             names.append(value if isinstance(value, str) else self.constants[-1].name)
-        results = [f"n{len(self.nodes)}_{index}" for index in range(outputs)]
         domain, _, kind = kind.rpartition(":")
-        self.nodes.append(helper.make_node(kind, names, results, domain=domain, **attributes))
-        return results[0] if outputs == 1 else results
+        self.nodes.append(helper.make_node(kind, names, [f"n{len(self.nodes)}"], domain=domain, **attributes))
+        return self.nodes[-1].output[0]
 
     def linear(self, x: str, modules: list[str], spread: np.ndarray | None = None) -> list[str]:
         """Each module's product with x, without its bias. `spread` is the expected size of x's channels."""
@@ -674,23 +673,19 @@ class Int8Graph:
         return products
 
     def norm(self, x: str, skip: str, module: str, bias: np.ndarray) -> str:
+        total = self.op("Add", self.op("Add", x, bias), skip)
         gain, shift = self.weight(f"{module}.weight"), self.weight(f"{module}.bias")
-        epsilon = self.config["layer_norm_eps"]
-        return self.op("com.microsoft:SkipLayerNormalization", x, skip, gain, shift, bias, epsilon=epsilon)
+        return self.op("LayerNormalization", total, gain, shift, epsilon=self.config["layer_norm_eps"])
 
-    def layer(self, x: str, name: str, spread: dict[str, np.ndarray]) -> str:
+    def layer(self, x: str, name: str, spreads: dict[str, np.ndarray]) -> str:
         parts = [f"{name}.attention.self.{part}" for part in ("query", "key", "value")]
         mix, up, down = f"{name}.attention.output.dense", f"{name}.intermediate.dense", f"{name}.output.dense"
         biases = np.concatenate([self.weight(f"{part}.bias") for part in parts])
-        heads = self.config["num_attention_heads"]
-        y = self.op(
-            "com.microsoft:MultiHeadAttention", *self.linear(x, parts, spread.get(parts[0])), biases, num_heads=heads
-        )
-        x = self.norm(*self.linear(y, [mix]), x, f"{name}.attention.output.LayerNorm", self.weight(f"{mix}.bias"))
-        y = self.op("com.microsoft:BiasGelu", *self.linear(x, [up], spread.get(up)), self.weight(f"{up}.bias"))
-        return self.norm(
-            *self.linear(y, [down], spread.get(down)), x, f"{name}.output.LayerNorm", self.weight(f"{down}.bias")
-        )
+        inputs = self.linear(x, parts, spreads.get(parts[0]))
+        y = self.op("com.microsoft:MultiHeadAttention", *inputs, biases, num_heads=self.config["num_attention_heads"])
+        x = self.norm(self.linear(y, [mix])[0], x, f"{name}.attention.output.LayerNorm", self.weight(f"{mix}.bias"))
+        y = self.op("com.microsoft:BiasGelu", self.linear(x, [up], spreads.get(up))[0], self.weight(f"{up}.bias"))
+        return self.norm(self.linear(y, [down])[0], x, f"{name}.output.LayerNorm", self.weight(f"{down}.bias"))
 
     def build(self) -> Any:
         from onnx import TensorProto, helper
@@ -741,24 +736,27 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
         os.replace(file.name, path)
 
 
-def onnx_session(path: Path, threads: int) -> Any:
+def load_onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its official builds report usage unless this is set before they load.
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    options.enable_mem_pattern = False  # It keeps a plan for every shape.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime
 
 
 class Int8Network:
     """The default on a CPU. Only windows of equal length share a batch, so that nothing is padded."""
 
     def __init__(self, files: ModelFiles, config: Row, threads: int) -> None:
-        self.session = onnx_session(compiled(files, config), threads)
+        onnxruntime = load_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # The graph is fused as written. Further fusion brings in SkipLayerNormalization, which is seven times slower.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False  # It keeps a plan for every shape.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self.session = onnxruntime.InferenceSession(compiled(files, config), options, ["CPUExecutionProvider"])
         self.threads = threads
 
     def run(self, batch: list[tuple[int, ...]]) -> Iterable[tuple[tuple[int, ...], np.ndarray]]:
@@ -810,17 +808,15 @@ def token_count(row: Encoded | None) -> int:
     return sum(len(window.ids) for window in row.windows) if row else 0
 
 
-def chunked(
-    items: Iterable[T], tokens: Callable[[T], int], ready: Callable[[], bool] = lambda: True
-) -> Iterator[list[T]]:
-    """Chunks of bounded size. They start small, so that the first row is out soon, and end early if input stalls."""
-    chunk, total, limit = [], 0, 1
+def chunked(items: Iterable[T], tokens: Callable[[T], int], hurry: Callable[[], bool] = bool) -> Iterator[list[T]]:
+    """Chunks of bounded size, ended early when `hurry` says so."""
+    chunk, total = [], 0
     for item in items:
         chunk.append(item)
         total += tokens(item)
-        if len(chunk) >= limit or total >= CHUNK_TOKENS or not ready():
+        if len(chunk) >= CHUNK_ROWS or total >= CHUNK_TOKENS or hurry():
             yield chunk
-            chunk, total, limit = [], 0, min(4 * limit, CHUNK_ROWS)
+            chunk, total = [], 0
     if chunk:
         yield chunk
 
@@ -1002,7 +998,8 @@ def read_ahead(lines: Iterator[Line]) -> Iterator[list[Line]]:
         try:
             for line in lines:
                 with room:
-                    room.wait_for(lambda: held < MAX_TEXT)
+                    while held >= MAX_TEXT:
+                        room.wait()
                     held += size(line)
                 waiting.put(line)
             waiting.put(None)
@@ -1020,7 +1017,9 @@ def read_ahead(lines: Iterator[Line]) -> Iterator[list[Line]]:
             yield line
 
     threading.Thread(target=fill, daemon=True).start()
-    return chunked(drain(), lambda line: token_count(line.encoded) + len(line.text) // 64, lambda: not waiting.empty())
+    arrived = drain()
+    yield from ([line] for line in islice(arrived, 1))  # The first row at once, and later ones whenever input stalls.
+    yield from chunked(arrived, lambda line: token_count(line.encoded) + len(line.text) // 64, waiting.empty)
 
 
 def dumps(row: Row) -> bytes:
@@ -1154,9 +1153,10 @@ def main() -> None:
     def work() -> int:
         source = open_text(args.input)
         model = FinSent.from_pretrained(**model_options(args))
-        with sole_writer(args.output) if args.output else nullcontext():
-            output = open(args.output, "a+b") if args.output else sys.stdout.buffer
-            return int(label_file(model, source, output, bool(args.output), args.explain) > 0)
+        if args.output is None:
+            return min(1, label_file(model, source, sys.stdout.buffer, False, args.explain))
+        with sole_writer(args.output), open(args.output, "a+b") as output:
+            return min(1, label_file(model, source, output, True, args.explain))
 
     run_command(work)
 

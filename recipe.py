@@ -10,7 +10,6 @@ from typing import Any
 from predict import HERE, TASK, ModelFiles, Row, Task, positive
 
 BASE = "FacebookAI/roberta-base"
-LAYERS = 10  # Of the default base's 12.
 PROMPT, PLAIN_PROMPT = "Company: {company}\n\nPassage:\n{text}", "Passage:\n{text}"
 ASPECT_PROMPT = "\n\nAspect: {aspect}\nSignal:"
 
@@ -24,15 +23,15 @@ class Recipe:
     """The defaults are the shipped model's. A decoder's differ as `DECODER` says."""
 
     epochs: float = setting(3, float, "passes over the rows")
-    lr: float = setting(5e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
+    lr: float = setting(6e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
     rank: int = setting(32, positive, "LoRA's rank")
     alpha: int = setting(64, positive, "LoRA's alpha")
     dropout: float = setting(0.0, float, "LoRA's dropout")
     batch_size: int = setting(32, positive, "rows a step, over all processes")
-    micro_batch: int = setting(8, positive, "rows a forward pass")
+    micro_batch: int = setting(16, positive, "rows a forward pass")
     max_tokens: int = setting(256, positive, "the cap on each window")
-    layers: int = setting(0, int, f"use only the base's first layers; 0 is all of them, and {BASE} gets {LAYERS}")
-    signal_weight: float = setting(1.3, float, "the loss's weight on every class but no signal")
+    layers: int = setting(0, int, "use only the base's first layers; 0 is all of them")
+    signal_weight: float = setting(1.0, float, "the loss's weight on every class but no signal")
     augment: bool = setting(True, bool, "vary letter case, final stops and surrounding text, in tasks with a company")
     nf4: bool = setting(False, bool, "keep a decoder in 4 bits (QLoRA), in training and in prediction")
     reasons: str = setting(
@@ -63,7 +62,6 @@ DECODER: Row = {
     "batch_size": 16,
     "micro_batch": 4,
     "max_tokens": 1024,
-    "signal_weight": 1.0,
     "augment": False,
     "nf4": True,
 }
@@ -109,7 +107,7 @@ def settle(
     args: argparse.Namespace, task: Task, base: str, decoder: bool, start: ModelFiles | None
 ) -> tuple[Recipe, Task]:
     """The run's recipe, and the task as the model will record it."""
-    settings = dict(DECODER) if decoder else {"layers": LAYERS * (base == BASE)}
+    settings = dict(DECODER) if decoder else {}
     if start:
         settings |= CONTINUED | {"rank": start.config["r"], "alpha": start.config["lora_alpha"], "nf4": task.nf4}
         settings |= {"layers": task.layers or 0, "max_tokens": task.max_tokens}

@@ -20,6 +20,7 @@ import safetensors.torch
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, set_seed
+from scipy.special import log_softmax
 from sklearn.metrics import f1_score
 from tqdm import tqdm
 from transformers import AutoConfig
@@ -152,32 +153,41 @@ def schedule(job: Job, encoder: RowEncoder, rows: list[Item], micro_batch: int) 
             yield [[items[index] for index in micro] for micro in step]
 
 
-def dev_scores(learner: Learner, items: list[Item], accelerator: Accelerator) -> dict[str, float]:
-    """Macro-F1 over the pooled cells of all aspects but the last, and for the last one: the card's two figures."""
-    pairs = []
-    learner.eval()
+def score_dev(learner: Learner, items: list[Item], accelerator: Accelerator) -> tuple[dict[str, float], float]:
+    """The card's two macro-F1 figures, and the temperature, of 1 or more, at which the labels are likeliest.
+
+    The first figure pools the cells of all aspects but the last, and the second is the last one's.
+    """
+    cells = []
+    set_dropout(learner, False)
     for batch in batches(items[accelerator.process_index :: accelerator.num_processes], length, 2048):
         with accelerator.autocast():
-            guesses = learner.classify([windows for _, windows in batch])
-        for (example, _), guess in zip(batch, guesses, strict=True):
-            pairs += [
-                (aspect, int(label), int(guess[aspect]))
-                for aspect, label in zip(*example.targets.nonzero(), strict=True)
-            ]
-    aspects, truth, guessed = np.array(gather_object(pairs)).T
+            rows = learner.logits([windows for _, windows in batch])
+        for (example, _), row in zip(batch, rows, strict=True):
+            cells += [(aspect, label, row[aspect]) for aspect, label in np.argwhere(example.targets)]
+    set_dropout(learner, True)
+    aspects, truth, logits = map(np.array, zip(*gather_object(cells), strict=True))
     last = aspects == len(learner.task.aspects) - 1
     groups = {"aspects": ~last, learner.task.aspects[-1]: last}
-    return {
-        name: f1_score(truth[cells], guessed[cells], average="macro") for name, cells in groups.items() if cells.any()
+    scores = {
+        name: f1_score(truth[at], logits[at].argmax(1), average="macro") for name, at in groups.items() if at.any()
     }
+    likeliest = max(
+        np.linspace(1, 3, 41), key=lambda heat: log_softmax(logits / heat, 1)[range(len(truth)), truth].sum()
+    )
+    return scores, float(likeliest)
 
 
-def set_training(learner: Learner) -> None:
-    """Train with LoRA's dropout only: the base's own is slow on a CPU, and did not help."""
+def set_dropout(learner: Learner, on: bool) -> None:
+    """Switch LoRA's dropout. The base's own is slow on a CPU, and stays off.
+
+    This stands in for `eval()`, in which bitsandbytes repacks NF4 weights on some CPUs into a form with no gradient.
+    """
     learner.train()
     for name, module in learner.named_modules():
-        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0
+        if isinstance(module, torch.nn.Dropout):
+            module.train(on)
+            module.p *= "lora_dropout" in name
 
 
 def measure_spreads(learner: Learner, rows: list[Item], accelerator: Accelerator) -> checkpoints.Tensors:
@@ -193,10 +203,10 @@ def measure_spreads(learner: Learner, rows: list[Item], accelerator: Accelerator
     for name, module in learner.model.get_base_model().named_modules():
         if name.endswith(("self.query", "intermediate.dense")):
             module.register_forward_pre_hook(lambda _, inputs, name=name: record(name, inputs[0]))
-    learner.eval()
+    set_dropout(learner, False)
     for _, windows in random.Random(0).sample(rows, min(48, len(rows))):
         with accelerator.autocast():
-            learner.classify([windows])
+            learner.logits([windows])
     return {name: (peak / peak.median().clamp(1e-6)).clamp(1).sqrt() for name, peak in peaks.items()}
 
 
@@ -224,7 +234,7 @@ def take_step(learner: Learner, step: list[list[Item]], optimizer: Any, accelera
 def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> None:
     recipe, main_process = job.recipe, accelerator.is_main_process
     checkpoint = checkpoints.beside(out, "checkpoint")
-    progress: dict[str, Any] = {"job": job.fingerprint(), "step": 0, "best": -1.0}
+    progress: dict[str, Any] = {"job": job.fingerprint(), "step": 0, "best": -1.0, "temperature": 1.0}
     if checkpoint.exists():
         if (saved := checkpoints.read_progress(checkpoint))["job"] != progress["job"]:
             raise ValueError(
@@ -252,11 +262,11 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
         if main_process:
             bar.write(message, file=sys.stderr)
 
-    report(
-        f"{len(rows):,} rows, {total:,} steps" + (f"; resuming at step {progress['step']}" if progress["step"] else "")
-    )
+    shared = f" over {accelerator.num_processes} processes" if accelerator.num_processes > 1 else ""
+    resuming = f"; resuming at step {progress['step']}" if progress["step"] else ""
+    report(f"{len(rows):,} rows, {total:,} steps{shared}{resuming}")
     tokens, losses, saved_at, since = 0, [], time.monotonic(), time.monotonic()
-    set_training(learner)
+    set_dropout(learner, True)
     for number, step in zip(range(1, total + 1), schedule(job, encoder, rows, micro_batch), strict=False):
         if number <= progress["step"]:
             continue
@@ -273,11 +283,11 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
             loss, speed = np.mean(losses) * accelerator.num_processes, tokens / (time.monotonic() - since)
             message = f"step {number}/{total}: loss {loss:.3f}, {speed:,.0f} tokens/s"
             if epoch_ended and dev:
-                scores = dev_scores(learner, dev, accelerator)
+                scores, temperature = score_dev(learner, dev, accelerator)
                 message += "; dev macro-F1: " + ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
                 if (score := float(np.mean(list(scores.values())))) >= progress["best"]:
                     progress["best"], best = score, {name: weight.detach().clone() for name, weight in weights.items()}
-                set_training(learner)
+                    progress["temperature"] = temperature
             report(message)
             tokens, losses, since = 0, [], time.monotonic()
         if main_process and time.monotonic() - saved_at >= save_every:
@@ -287,9 +297,10 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
 
     if main_process:
         checkpoints.assign(weights, best)
+        learner.soften(progress["temperature"])
         checkpoints.save_model(out, learner, measure_spreads(learner, rows, accelerator))
         checkpoint.unlink(missing_ok=True)
-        report(f"wrote {out}")
+        report(f"wrote {out}, with a temperature of {progress['temperature']:.2f} folded into its head")
     accelerator.wait_for_everyone()
 
 

@@ -99,7 +99,22 @@ def toy_files(tmp_path_factory):
     return [train, "--dev", dev, "--task", folder / "task.json"]
 
 
-TOY_RECIPE = ["--lr", 0.01, "--epochs", 6, "--batch-size", 16, "--rank", 4, "--alpha", 8, "--precision", "fp32"]
+TOY_RECIPE = [
+    "--lr",
+    0.01,
+    "--epochs",
+    6,
+    "--batch-size",
+    16,
+    "--rank",
+    4,
+    "--alpha",
+    8,
+    "--precision",
+    "fp32",
+    "--micro-batch",
+    8,
+]
 
 
 def train_here(*args):
