@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -19,6 +20,7 @@ FIELDS = ("text", "id", "title", "date", "url")
 READY_FIELDS = ("company", "aliases")  # Of rows that already name their company.
 WHOLE = 600  # An article of up to this many characters is one passage, like those that the model was trained on.
 AFTER = 2  # Sentences kept after each mention, since they often go on with "it" or "the company".
+LINE_END, NO_BREAK = re.compile("\r\n?"), re.compile("[\xa0\u202f]")
 
 
 def digest(*values: object) -> str:
@@ -34,7 +36,7 @@ def as_text(row: Row, field: str) -> str | None:
     value = row.get(field)
     if isinstance(value, list | dict | bytes):
         raise RowError(f"'{field}' must be a string, not {value!r:.40}")
-    return None if is_blank(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return None if is_blank(value) else NO_BREAK.sub(" ", LINE_END.sub("\n", str(value))).strip()
 
 
 def check_article(row: Row, order: Callable[[], str | None], ready: Task | None) -> Row:

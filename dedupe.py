@@ -31,17 +31,25 @@ TURNS = frozenset(
 
 @dataclass(frozen=True)
 class Facts:
+    words: frozenset[str]
     figures: frozenset[str]
     turns: Counter[str]
 
     @classmethod
     def of(cls, words: list[str]) -> Facts:
         figures = frozenset(word for word in words if not word.isalpha())
-        return cls(figures, Counter(filter(TURNS.__contains__, words)))
+        return cls(frozenset(words), figures, Counter(filter(TURNS.__contains__, words)))
 
-    def repeats(self, original: Facts) -> bool:
-        """A copy may be cut short or gain a dateline's figures, but it may not swap a figure or take a new turn."""
-        return self.turns <= original.turns and (self.figures <= original.figures or self.figures >= original.figures)
+    def repeats(self, original: Facts, names: set[str]) -> bool:
+        """A copy may be cut short or gain a dateline, but it may not swap a figure, bring a name or take a new turn."""
+        same_figures = self.figures <= original.figures or self.figures >= original.figures
+        return same_figures and names <= original.words and self.turns <= original.turns
+
+
+def inner_names(written: list[str], shared: list[bool]) -> set[str]:
+    """The capitalised words from the first shared sequence to the last, which leaves out a dateline or a byline."""
+    inner = written[shared.index(True) : len(written) - shared[::-1].index(True)]
+    return {fold(word) for word in inner if word[0].isupper()}
 
 
 def originals(passages: Sequence[tuple[str, datetime | None]]) -> Iterator[int]:
@@ -49,16 +57,18 @@ def originals(passages: Sequence[tuple[str, datetime | None]]) -> Iterator[int]:
     holders: dict[int, tuple[int, ...]] = {}
     facts: dict[int, Facts] = {}
     for index, (text, moment) in enumerate(passages):
-        words = list(map(fold, WORD.findall(text.replace("%", " percent").replace("per cent", "percent"))))
-        runs = set(map(hash, zip(*(words[skip:] for skip in range(RUN)), strict=False))) or {hash(tuple(words))}
-        own = Facts.of(words)
-        votes = Counter(chain.from_iterable(map(holders.__getitem__, runs & holders.keys())))
-        for other in sorted(other for other, count in votes.items() if count >= SHARE * len(runs)):
+        written = WORD.findall(text.replace("%", " percent").replace("per cent", "percent"))
+        words = list(map(fold, written))
+        runs = list(map(hash, zip(*(words[skip:] for skip in range(RUN)), strict=False))) or [hash(tuple(words))]
+        own, distinct = Facts.of(words), set(runs)
+        votes = Counter(chain.from_iterable(map(holders.__getitem__, distinct & holders.keys())))
+        for other in sorted(other for other, count in votes.items() if count >= SHARE * len(distinct)):
             earlier = passages[other][1]
-            if not (moment and earlier and moment - earlier > WINDOW) and own.repeats(facts[other]):
+            recent = not (moment and earlier) or moment - earlier <= WINDOW
+            if recent and own.repeats(facts[other], inner_names(written, [other in holders.get(r, ()) for r in runs])):
                 yield other
                 break
         else:
             facts[index] = own
-            holders.update({run: (index, *holders.get(run, ())[: RECENT - 1]) for run in runs})
+            holders.update({run: (index, *holders.get(run, ())[: RECENT - 1]) for run in distinct})
             yield index

@@ -36,7 +36,7 @@ def utf8_lines(file: IO[str]) -> Iterator[str]:
         if len(text) > MAX_LINE:
             raise ValueError(f"line {number} is past the limit of {MAX_LINE:,} characters")
         if SURROGATE.search(text) or "\0" in text:
-            raise ValueError(f"line {number} is not UTF-8 text; save the file as CSV UTF-8")
+            raise ValueError(f"line {number} is not UTF-8 text, or holds a NUL; save the file as CSV UTF-8")
         yield text
 
 

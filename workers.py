@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ def label_batch(model: FinSent, keys: Sequence[str], rows: Sequence[Row]) -> Lab
 
 def label_here(passages: Mapping[str, Row], files: ModelFiles, options: Row) -> Iterator[Labelled]:
     model = FinSent(files, **options)
-    for keys in predict.chunked(passages, lambda key: len(passages[key]["text"])):
+    waiting = iter(passages)
+    while keys := list(islice(waiting, BATCH)):
         yield label_batch(model, keys, [passages[key] for key in keys])
 
 
