@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -25,6 +26,10 @@ def beside(folder: Path, suffix: str) -> Path:
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
+    if os.path.ismount(folder):
+        raise FileExistsError(
+            f"{folder} is a mount point, which cannot be swapped whole; give --out a folder inside it"
+        )
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if others := names - set(MODEL_FILES):
         raise FileExistsError(f"{folder} holds other files, such as {min(others)}; give --out a folder of its own")

@@ -115,5 +115,5 @@ def plan_steps(lengths: list[int], batch_size: int, micro_batch: int, rng: rando
     order = sorted(range(len(lengths)), key=lambda index: lengths[index] * rng.uniform(0.98, 1.02))
     micro = [order[at : at + micro_batch] for at in range(0, len(order), micro_batch)]
     rng.shuffle(micro)
-    count = max(1, batch_size // micro_batch)
+    count = batch_size // micro_batch
     return [micro[at : at + count] for at in range(0, len(micro), count)]

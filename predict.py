@@ -33,7 +33,6 @@ import sentencex
 from anyascii import anyascii
 from cleanco import basename
 from filelock import FileLock, Timeout
-from huggingface_hub import hf_hub_download
 from platformdirs import user_cache_path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
@@ -129,6 +128,12 @@ def fetch(source: str | Path, name: str, revision: str | None = None) -> Path:
         if not (path := Path(source) / name).is_file():
             raise ModelError(f"{source} has no {name}")
         return path
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    # A pinned file never changes, and the download call makes a request of its own even when the file is cached.
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        if isinstance(cached := try_to_load_from_cache(str(source), name, revision=revision), str):
+            return Path(cached)
     try:
         return Path(hf_hub_download(str(source), name, revision=revision))
     except Exception as error:  # The Hub client's errors and its HTTP library's share no base class.
@@ -165,41 +170,56 @@ class ModelFiles:
 
 # ---------------------------------------------------------------- Finding the company
 
-WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+|&")
+WORD = re.compile(r"(?:[^\W_]|[\u0300-\u036f])+|&(?:amp;)?")
 LEGAL_TAIL = re.compile(
-    r"(?:,? (?:& )?(?:Inc|Corp|Corporation|Co|Company|Ltd|Limited|LLC|plc|Plc|PLC|AG|SA|S\.A|NV|N\.V|SE|ASA|AB|Oyj|SpA"
-    r"|Group|Holdings?)\b(?:\.(?=\s*[a-z(<,'’]))?)+"
+    r"(?:,? (?:& )?(?:Inc|Corp|Corporation|Co(?!-)|Company|Ltd|Limited(?! [A-Z])|LLC|plc|Plc|PLC|AG|SA|S\.A"
+    r"|NV|N\.V|SE|ASA|AB|Oyj|SpA|Group|Holdings?)\b(?:\.(?=\s*[a-z(<,'’]))?)+"
 )
 BRACKETED_CODE = re.compile(r"\s*[(<](?:[A-Za-z]+: ?)?([A-Z]{2,5})(?:\.[A-Z]+)?[)>]")
 NEXT_NAME_WORD = re.compile(r" (?!C[EFOT]O\b|Chief|Chair|President|[QH]\d|FY|IPO|\w+day\b)([A-Z]\w+)")
-HOLDING_WORDS = frozenset("holdings holding group companies international worldwide com se spa nv and".split())
+LISTING = re.compile(
+    r"\(.*?\)|/[A-Z]{2,3}/?$|\b(?:(?:Class|Cl) [A-C]|Common Stock|Ordinary Shares|ADR)\b|^(?:AB|PT|PJSC|OAO) ", re.I
+)
+# Phrases and notations in which a name's word does not mean its company.
+NOT_A_NAME = re.compile(
+    r"(?i:price target|target price|next (?:year|quarter|month|week)|dow jones|people['’]s bank"
+    r"|amazon (?:rainforest|river))|[$€£]\d+\w|\b(?:Nasdaq|NASDAQ|NYSE|LSE|ASX): ?(?=[A-Z]{1,5}\b)"
+)
+SPELLED_OUT = {"corp": "corporation", "co": "company", "ltd": "limited", "inc": "incorporated"}
+HOLDING_WORDS = frozenset("holdings holding group companies international worldwide com se spa nv tbk and".split())
+# Each begins the names of several separate companies.
+FAMILY_NAMES = frozenset(
+    "adani bajaj hyundai lg mahindra mitsubishi mitsui reliance samsung sk sumitomo tata virgin".split()
+)
+ABBREVIATIONS = frozenset("ai am ap ar dc ev fx fy hq hr it la ny ok pc pe pm pr tv uk un us eu vp".split())
 TRADE_WORDS = frozenset(
-    """aerospace air airlines airways auto automotive bancorp bank beverage beverages brands capital chemical chemicals
-    communications computer electric electronics energy enterprises entertainment finance financial foods gas health
-    healthcare hotels industries insurance laboratories labs lines logistics media mining motor motors networks oil
-    partners petroleum pharma pharmaceuticals platforms power properties resorts resources retail securities
-    semiconductor services shipping software solutions steel stores systems technologies technology telecom
-    wholesale""".split()
+    """aerospace air airlines airways auto automotive bancorp bank beverage beverages brands capital cement chemical
+    chemicals communications computer construction electric electronics energy enterprises entertainment finance
+    financial foods gas health healthcare hotels industries insurance laboratories labs lines logistics marine media
+    metals mining motor motors network networks oil paper partners petroleum pharma pharmaceuticals platforms power
+    properties rail realty resorts resources retail securities semiconductor services shipping software solutions steel
+    stores systems technologies technology telecom timber university video wholesale""".split()
 )
 # Places and everyday words that begin many names, and so stand for none of them alone.
 VAGUE_WORDS = TRADE_WORDS | frozenset(
-    """advanced africa african alaska allied america american analog applied arab asia asian associated atlantic
-    australia australian automatic banco bay best big black blue boston brazil british business california canada
-    canadian central channel charles chicago china chinese citizens city coal commercial consolidated consumer
-    continental credit daily data deutsche digital direct dollar dutch east eastern edison emirates equity euro europe
-    european express extra fair federal fifth first florida france free french future general george german global gold
-    golden good grand great green grupo gulf henry high hindustan home hong host house india indian industrial
-    interactive international iran irish israel james japan japanese john jpn kansas korea korean life live london
-    market metro mexico mobile national natural new news nippon north northern norwegian old one open pacific pakistan
-    paul people philip power premier prime principal public qatar real red republic rio robert royal russia russian
-    saint san saudi scottish sea service shanghai silver singapore smart social societe south southern space standard
-    star state sun super swiss taiwan tech texas the thomas time tokyo trade travel turkish uk union united universal us
-    usa wall washington waste water west western white william world york""".split()
+    """abu advanced africa african alaska allied america american analog angeles applied arab asia asian associated
+    atlantic australia australian automatic banco bay best big black blue boston brazil british business california
+    canada canadian central channel charles chicago china chinese citizens city coal commercial consolidated consumer
+    continental credit daily data deutsche dhabi digital direct dollar dutch east eastern edison emirates equity euro
+    europe european express extra fair federal fifth first florida france francisco free french future general george
+    german global gold golden good grand great green grupo gulf henry high hindustan home hong host house india indian
+    industrial interactive international iran irish israel james japan japanese john jpn kansas kong korea korean las
+    life live london los market metro mexico mobile national natural new news nippon north northern norwegian old one
+    open pacific pakistan paul people philip power premier prime principal public qatar real red republic rio robert
+    royal russia russian saint san saudi scottish sea service shanghai silver singapore smart social societe south
+    southern space standard star state sun super swiss taiwan tech texas the thomas time tokyo trade travel turkish uk
+    union united universal us usa vegas wall washington waste water west western white william world york
+    zealand""".split()
 )
 # Names that, in lower case, are just words.
 EVERYDAY_NAMES = VAGUE_WORDS | frozenset(
-    """alphabet apple arm ball bestbuy block booking box boots carnival carrier caterpillar chase coach continental
-    crown delta discover discovery dish fox gap guess ing lime match meta mosaic next nationwide oracle orange outlook
+    """alphabet apple arm ball bestbuy block booking boots box carnival carrier caterpillar chase coach continental
+    crown delta discover discovery dish fox gap guess ing lime match meta mosaic nationwide next oracle orange outlook
     pool progressive prudential reliance ring sage shell sky slack snap southwest sprint square stripe subway target
     total travelers unity visa waters zoom""".split()
 )
@@ -208,7 +228,7 @@ EVERYDAY_NAMES = VAGUE_WORDS | frozenset(
 @lru_cache(maxsize=65536)
 def fold(word: str) -> str:
     """A word without its case and accents."""
-    return "and" if word == "&" else "".join(filter(str.isalnum, anyascii(word).lower())) or word
+    return "and" if word[0] == "&" else "".join(filter(str.isalnum, anyascii(word).lower())) or word
 
 
 def name_words(name: str) -> list[str]:
@@ -218,7 +238,7 @@ def name_words(name: str) -> list[str]:
 @lru_cache(maxsize=4096)
 def name_forms(name: str) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     """A name's folded, spaceless forms: full ones, short ones, and those that count only beside one of the others."""
-    plain = re.sub(r"\(.*?\)|\b(?:Class|Cl) [A-C]$", " ", name, flags=re.IGNORECASE).strip()
+    plain = LISTING.sub(" ", name).strip(" -,")
     spellings = [name, plain, basename(plain), basename(basename(plain))]
     if turned := re.fullmatch(r"(.+?) ?\((.+)\)", name):  # As an index writes it: "Lilly (Eli)".
         spellings.insert(0, f"{turned[2]} {turned[1]}")
@@ -231,6 +251,9 @@ def name_forms(name: str) -> tuple[frozenset[str], frozenset[str], frozenset[str
             if words[-1] not in HOLDING_WORDS:
                 break
             words = words[:-1]
+    for brief, whole in SPELLED_OUT.items():  # "News Corp" and "News Corporation" have no shorter form in common.
+        if len(core) > 1 and core[-1] in (brief, whole):
+            full |= {"".join(core[:-1]) + brief, "".join(core[:-1]) + whole}
     short, weak = set[str](), set[str]()
     for count in range(1, len(core)):
         start = "".join(core[:count])
@@ -238,12 +261,46 @@ def name_forms(name: str) -> tuple[frozenset[str], frozenset[str], frozenset[str
             continue
         distinctive = len(start) > 3 and not VAGUE_WORDS.issuperset(core[:count]) and start not in EVERYDAY_NAMES
         (short if distinctive or TRADE_WORDS.issuperset(core[count:]) else weak).add(start)
-    for words in (core, name_words(plain)):
+    for words in (core, name_words(plain), name_words(plain)[: len(core) + 1]):
         for skipped in (("the", "of", "and", "s"), ("the", "of", "s")):
             initials = [word if word == "and" else word[0] for word in words if word not in skipped]
             if len(initials) > 1 and "".join(initials) not in VAGUE_WORDS:
                 (short if len(initials) > 2 else weak).add("".join(initials).upper())
     return frozenset(full - {""}), frozenset(short), frozenset(weak)
+
+
+@lru_cache(maxsize=1)
+def dictionary() -> set[str]:
+    """Webster's words, with proper nouns capitalised. Only a row that lacks its company's full name needs them."""
+    from english_words import get_english_words_set
+
+    return get_english_words_set(["web2"])
+
+
+def is_everyday(word: str) -> bool:
+    return word in EVERYDAY_NAMES or word in dictionary() or word.removesuffix("s") in dictionary()
+
+
+@lru_cache(maxsize=4096)
+def stand_ins(company: str) -> frozenset[str]:
+    """The forms that may stand for a company whose full name is nowhere in the text: Goldman, Disney, Exxon, GM."""
+    full, short, weak = name_forms(company)
+    core = WORD.findall(re.sub("^[Tt]he ", "", LISTING.sub(" ", company).strip()))
+    while core and "".join(map(fold, core)) != min(full, key=len):
+        core.pop()
+    forms = {form for form in short | weak if form.isupper() and form.lower() not in ABBREVIATIONS}
+    for count in range(1, len(core)):
+        start = "".join(map(fold, core[:count]))
+        trade = all(fold(word) in TRADE_WORDS for word in core[count:]) and start not in ABBREVIATIONS | {"on"}
+        if (start in short and (trade or not is_everyday(start))) or (count == 2 and core[1] == "s"):
+            forms.add(start)
+        elif count == 1 and len(start) == 3 and core[0].isupper() and not company.isupper():
+            forms.add(core[0])
+    parts = [word for word in core if len(word) > 1][-1:] + re.findall(r"^[A-Z][a-z]+(?=[A-Z])", company)
+    if not {"of", "and"} & set(map(fold, core)) and (len(core) > 1 or len(parts) > 1):
+        last = len(core) > 1 and core[-1] == "s"
+        forms |= {fold(part) + "s" * last for part in parts if len(part) > 4 and not is_everyday(fold(part))}
+    return frozenset(forms)
 
 
 def find_forms(text: str, words: list[tuple[str, int, int]], forms: Iterable[str]) -> list[Span]:
@@ -257,7 +314,7 @@ def find_forms(text: str, words: list[tuple[str, int, int]], forms: Iterable[str
                 if not key.startswith(spelled + word) or word_start - end > 3:
                     break
                 spelled, end = spelled + word, word_end
-            if spelled == key and (form == key or text[start:end].isupper()):
+            if spelled == key and (form == key or text[start:end].replace("&amp;", "").isupper()):
                 spans.append((start, end))
     return spans
 
@@ -265,39 +322,76 @@ def find_forms(text: str, words: list[tuple[str, int, int]], forms: Iterable[str
 def stands_alone(text: str, end: int) -> bool:
     """Whether a short form is not the start of another name, as "Tata" is in "Tata Steel"."""
     if not (following := NEXT_NAME_WORD.match(text, end)):
-        return True
-    headline = not re.search(r"\b[a-z]{5}", text[end : end + 60].partition("\n")[0])
+        return not re.match(r" & [A-Z]", text[end : end + 4])
+    before = re.split(r"[.!?] |\n", text[max(0, end - 60) : end])[-1]
+    after = re.split(r"[.!?] |\n", text[end : end + 60])[0]
+    headline = not re.search(r" (?!after|about|despite|from|into|over|says|with)[a-z]{4}", before + after)
     return headline and fold(following[1]) not in VAGUE_WORDS
+
+
+def stands_in(text: str, start: int, end: int) -> bool:
+    """Whether a stand-in means the company here: "Toyota Camry" does, but "JP Morgan" and "Tata Sons" do not."""
+    if text[start].islower():
+        return text.islower() and not is_everyday(text[start:end])
+    before = re.search(r"\b([A-Z][A-Za-z.]*)(?<![a-z]\.) (?:& )?$", text[max(0, start - 20) : start])
+    if before and not (is_everyday(word := fold(before[1])) or word.endswith(("day", "ed", "ish", "ese"))):
+        return False
+    if not (following := NEXT_NAME_WORD.match(text, end)):
+        return stands_alone(text, end)
+    if fold(text[start:end]) in FAMILY_NAMES:
+        return stands_alone(text, end) and following[1].endswith("s") and is_everyday(fold(following[1]))
+    return stands_alone(text, end) or fold(following[1]) not in TRADE_WORDS
+
+
+def find_ticker(text: str, words: list[tuple[str, int, int]], ticker: str) -> list[Span]:
+    """A short alias in capitals: "$googl" and "Ikea" count, but "All" is not ALL, and "A cut" is not A."""
+    spans = []
+    for start, end in find_forms(text, words, [ticker.lower()]):
+        written, marked = text[start:end], re.search(r"[($]$|[A-Z]{2}: ?$", text[max(start - 4, 0) : start])
+        exact = written == ticker and (marked or (len(ticker) > 1 and not text.isupper()))
+        if exact or text[start - 1 : start] == "$" or (len(ticker) > 2 and not is_everyday(fold(written))):
+            spans.append((start, end))
+    return spans
+
+
+def find_name(text: str, words: list[tuple[str, int, int]], name: str) -> list[Span]:
+    """A name in one of its full forms."""
+    full, own = name_forms(name)[0], set(name_words(name))
+    # The last is a possessive typed without its apostrophe.
+    found = find_forms(text, words, full) or find_forms(
+        text, words, [f"{form}s" for form in full - EVERYDAY_NAMES if len(form) > 6]
+    )
+    phrases = [match.span() for match in NOT_A_NAME.finditer(text) if match[0].lower() not in name.lower()]
+    spans = []
+    for start, end in found:
+        pieces = text[start:end].split()
+        # Words may be parted otherwise than in the name, as in "Space X". But "in Tel Aviv" does not hold Intel.
+        parted = len(pieces) > 1 and not own.issuperset(name_words(text[start:end]))
+        stray = parted and any(
+            re.search(r",$|[a-z]{3}\.$", piece) or (piece.islower() and piece not in own) for piece in pieces[:-1]
+        )
+        if not (stray and len(own) < len(pieces)) and not any(a <= start < b or a < end <= b for a, b in phrases):
+            spans.append((start, end))
+    proper = [(a, b) for a, b in spans if not text[a:b].islower()]
+    return proper or [
+        (a, b) for a, b in spans if text.islower() or fold(text[a:b]) not in EVERYDAY_NAMES or text[a:b] == name
+    ]
 
 
 def find_mentions(text: str, company: str, aliases: Sequence[str] = ()) -> list[Span]:
     """The places where the text names the company, in order and without overlaps."""
     words = [(fold(match[0]), *match.span()) for match in WORD.finditer(text)]
-    uncased = text.islower()
-    spans: list[Span] = []
-    weak_forms: set[str] = set()
-    for name in (company, *aliases):
-        if name is not company and re.fullmatch(r"[A-Z]{1,5}", name):  # A ticker: "ALL" is not "All", nor "A" "A cut".
-            found = find_forms(text, words, [name])
-            spans += [
-                (a, b) for a, b in found if len(name) > 1 or re.search(r"[($]$|[A-Z]: ?$", text[max(a - 3, 0) : a])
-            ]
-            continue
-        full, short, weak = name_forms(name)
-        found = find_forms(text, words, full)
-        found += [span for span in find_forms(text, words, short) if stands_alone(text, span[1])]
-        if not found:  # A possessive typed without its apostrophe.
-            found = find_forms(text, words, [f"{form}s" for form in full - EVERYDAY_NAMES if len(form) > 6])
-        proper = [(a, b) for a, b in found if not text[a:b].islower()]
-        plain = [(a, b) for a, b in found if uncased or fold(text[a:b]) not in EVERYDAY_NAMES or text[a:b] == name]
-        spans += proper or [(a, b) for a, b in plain if uncased or "".join(name_words(text[a:b])) in full]
-        weak_forms |= weak
+    spans = find_name(text, words, company)
+    spans = spans or [span for span in find_forms(text, words, stand_ins(company)) if stands_in(text, *span)]
+    for alias in (*aliases, *BRACKETED_CODE.findall(company)):
+        spans += (find_ticker if re.fullmatch(r"[A-Z]{1,5}", alias) else find_name)(text, words, alias)
     if not spans:
         return []
     spans = [(a, tail.end() if (tail := LEGAL_TAIL.match(text, b)) else b) for a, b in spans]
-    codes = {code[1] for _, end in spans if (code := BRACKETED_CODE.match(text, end))}
+    codes = {code[1] for _, end in spans if (code := BRACKETED_CODE.match(text, end))} - {"IPO", "NYSE", "AI"}
     spans += find_forms(text, words, {code for code in codes if code.lower() not in VAGUE_WORDS})
-    spans += [(a, b) for a, b in find_forms(text, words, weak_forms) if text[a].isupper() and stands_alone(text, b)]
+    _, short, weak = name_forms(company)
+    spans += [(a, b) for a, b in find_forms(text, words, short | weak) if text[a].isupper() and stands_alone(text, b)]
     merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start < merged[-1][1]:
@@ -330,7 +424,7 @@ def split_sentences(text: str) -> list[Span]:
 
 
 def check_row(row: object, task: Task) -> Row:
-    """The row itself, if it can be labelled."""
+    """A copy of the row that is ready to encode."""
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object with named fields, not {type(row).__name__}")
     for field, limit in (("text", MAX_TEXT), ("company", MAX_NAME))[: 1 + task.company]:
@@ -342,12 +436,17 @@ def check_row(row: object, task: Task) -> Row:
             raise RowError(f"'{field}' has {len(row[field]):,} characters; the limit is {limit:,}")
         if not row[field].strip():
             raise RowError(f"'{field}' is empty")
+    fields = dict(row)
     if task.company and (aliases := row.get("aliases")) is not None:
+        if isinstance(aliases, np.ndarray):  # As pandas gives a list that it read from Parquet.
+            aliases = fields["aliases"] = aliases.tolist()
+        if aliases == "" or aliases != aliases:  # An empty cell, or pandas' NaN for one.
+            aliases = fields["aliases"] = []
         if not is_strings(aliases):
             raise RowError(f"'aliases' must be a list of strings, not {aliases!r:.40}")
         if len(aliases) > MAX_ALIASES or any(len(alias) > MAX_NAME for alias in aliases):
             raise RowError(f"'aliases' is limited to {MAX_ALIASES} names of {MAX_NAME} characters")
-    return dict(row)
+    return fields
 
 
 @dataclass(frozen=True)
@@ -432,14 +531,12 @@ class RowEncoder:
         windows = []
         for start, end in cut(len(ids), starts, room):
             picks = list(range(start, end))
-            if marks and end <= marks[0]:
-                continue  # Nothing before the first mention can refer back to the company.
-            if marks and (last := marks[bisect_left(marks, end) - 1]) < start:
-                # The text may go on with "the company": lead in with the sentence that last named it.
-                sentence = bisect_right(starts, last)
-                stop = starts[sentence] if sentence < len(starts) else start
-                lead = range(max(starts[sentence - 1], last - LEAD // 2), min(stop, start, last + LEAD // 2))
-                picks = [*lead, *picks]
+            if marks and not start <= (near := marks[max(0, bisect_left(marks, end) - 1)]) < end:
+                # The text may say only "the company": add the sentence that last named it, or else first does.
+                sentence = bisect_right(starts, near)
+                stop = starts[sentence] if sentence < len(starts) else len(ids)
+                lead = range(max(starts[sentence - 1], near - LEAD // 2), min(stop, near + LEAD // 2))
+                picks = sorted({*lead, *picks})
             body = [ids[at] for at in picks]
             reads = np.array([True, *(index == self.mask for index in body), False], np.float32)[:, None]
             window = (self.frame[0], *body, self.frame[1])
@@ -574,7 +671,7 @@ class TorchNetwork:
         self.model = (model.get_base_model() if files.task.nf4 else model.merge_and_unload()).eval()
         head = load_file(files.paths[HEAD])
         self.head = {name: torch.from_numpy(head[name]).to(device) for name in ("weight", "bias")}
-        self.budget = 1024 if device == "cpu" else 16384
+        self.budget = 1024 if device == "cpu" else 4096 if files.task.decoder else 16384
 
     def __call__(self, sequences: list[tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
         import torch
@@ -582,6 +679,8 @@ class TorchNetwork:
         for batch in batches(sequences, len, self.budget):
             with torch.inference_mode():
                 scores = torch.nn.functional.linear(hidden_states(self.model, batch).float(), **self.head)
+            if not scores.isfinite().all():
+                raise ModelError("the model's scores overflowed half precision; use --device cpu")
             yield from zip(batch, scores.cpu().numpy(), strict=True)
 
     def write(self, ids: list[int], limit: int) -> list[int]:
@@ -716,12 +815,15 @@ def compiled(files: ModelFiles, config: Row) -> Path:
     stamp = f"{weights.resolve()} {weights.stat().st_mtime_ns}" if weights.exists() else ""
     key = hashlib.sha256(f"{files.digest} {stamp} {Int8Graph.VERSION}".encode()).hexdigest()[:24]
     path = Path(os.environ.get("FINSENT_CACHE") or user_cache_path("finsent")) / f"{key}.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                with atomic(path) as file:
-                    file.write(Int8Graph(files, config).build().SerializeToString())
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    with atomic(path) as file:
+                        file.write(Int8Graph(files, config).build().SerializeToString())
+    except OSError as error:
+        raise OSError(f"cannot cache the compiled model ({error}); set FINSENT_CACHE to a writable folder") from None
     return path
 
 
@@ -859,14 +961,14 @@ class FinSent:
         """One output row for each row. A bad row raises `RowError` before any is labelled."""
         if isinstance(rows, Mapping | str):
             raise RowError("predict takes a list of rows; put a single row in a list")
-        given = list(rows)
+        given, checked = list(rows), []
         for index, row in enumerate(given):
             try:
-                check_row(row, self.task)
+                checked.append(check_row(row, self.task))
             except RowError as error:
                 raise RowError(f"row {index}: {error}") from None
         results: list[Row] = []
-        for chunk in chunked(map(self.encoder.encode, map(dict, given)), token_count):
+        for chunk in chunked(map(self.encoder.encode, checked), token_count):
             results += self.label(chunk, explain)
         return [extended(dict(row), added) for row, added in zip(given, results, strict=True)]
 
@@ -975,11 +1077,12 @@ def read_lines(file: IO[str]) -> Iterator[Line]:
             yield line
 
 
-def encode_lines(lines: Iterable[Line], encoder: RowEncoder) -> Iterator[Line]:
+def check_lines(lines: Iterable[Line], encoder: RowEncoder, encode: bool) -> Iterator[Line]:
     for line in lines:
         try:
             if line.error is None:
-                line.encoded = encoder.encode(check_row(line.value, encoder.task))
+                row = check_row(line.value, encoder.task)
+                line.encoded = encoder.encode(row) if encode else None
         except RowError as error:
             line.error = str(error)
         yield line
@@ -1085,11 +1188,11 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 def label_file(model: FinSent, source: IO[str], output: IO[bytes], resume: bool = False, explain: bool = False) -> int:
     """Label a JSONL stream, and give the number of bad rows."""
-    lines, errors = encode_lines(read_lines(source), model.encoder), 0
-    if resume:
-        lines, errors = skip_finished(output, lines, model, explain)
+    lines, errors = read_lines(source), 0
+    if resume:  # Finished rows are not tokenised again, except that a decoder's prompt can itself be a row's error.
+        lines, errors = skip_finished(output, check_lines(lines, model.encoder, model.task.decoder), model, explain)
     with tqdm(unit=" rows", disable=None) as progress:
-        for chunk in read_ahead(lines):
+        for chunk in read_ahead(check_lines(lines, model.encoder, True)):
             added = iter(model.label([line.encoded for line in chunk if line.encoded], explain))
             for line in chunk:
                 output.write(render(line, next(added) if line.encoded else {}))
@@ -1104,7 +1207,8 @@ def label_file(model: FinSent, source: IO[str], output: IO[bytes], resume: bool 
 def run_command(work: Callable[[], int | None]) -> None:
     """Run a script's work, and end with its status: 2 for an error, which is one line and no traceback."""
     warnings.simplefilter("ignore")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         status = work()

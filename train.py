@@ -213,7 +213,9 @@ def measure_spreads(learner: Learner, rows: list[Item], accelerator: Accelerator
 def take_step(learner: Learner, step: list[list[Item]], optimizer: Any, accelerator: Accelerator) -> float:
     """One update, with the step's micro-batches dealt out to the processes. Gives this process's part of the loss."""
     weights, total = [weight for group in optimizer.param_groups for weight in group["params"]], 0.0
-    for micro in step[accelerator.process_index :: accelerator.num_processes]:
+    own = step[accelerator.process_index :: accelerator.num_processes]
+    # Long articles have many windows each, so rows alone do not bound the memory.
+    for micro in (part for rows in own for part in batches(rows, length, 6144)):
         with accelerator.autocast():
             loss = learner(micro) / sum(map(len, step))
         accelerator.backward(loss)
@@ -231,7 +233,7 @@ def take_step(learner: Learner, step: list[list[Item]], optimizer: Any, accelera
     return total
 
 
-def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> None:
+def fit(job: Job, out: Path, overwrite: bool, save_every: float, accelerator: Accelerator) -> None:
     recipe, main_process = job.recipe, accelerator.is_main_process
     checkpoint = checkpoints.beside(out, "checkpoint")
     progress: dict[str, Any] = {"job": job.fingerprint(), "step": 0, "best": -1.0, "temperature": 1.0}
@@ -241,6 +243,8 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
                 f"{checkpoint} is from a run with other rows or settings; delete it, or give another --out"
             )
         progress = saved
+    if len(set(gather_object([progress["step"]]))) > 1:
+        raise ValueError(f"the machines would resume at different steps; copy {checkpoint} to each of them")
     encoder = RowEncoder(job.task, job.base, job.revision)
     rows, dev = encode(job.train, encoder), encode(job.dev, encoder)
     if not rows or (job.dev and not dev):
@@ -253,7 +257,8 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
     optimizer = accelerator.prepare(torch.optim.AdamW(weights.values(), betas=(0.9, 0.98), fused=True))
     best = checkpoints.load_checkpoint(checkpoint, weights, optimizer) if progress["step"] else {}
 
-    micro_batch = min(recipe.micro_batch, max(1, recipe.batch_size // accelerator.num_processes))
+    most = min(recipe.micro_batch, max(1, recipe.batch_size // accelerator.num_processes))
+    micro_batch = max(size for size in range(1, most + 1) if recipe.batch_size % size == 0)
     epoch_steps = len(plan_steps([1] * len(rows), recipe.batch_size, micro_batch, random.Random(0)))
     total = math.ceil(recipe.epochs * epoch_steps)
     bar = tqdm(total=total, initial=progress["step"], unit=" steps", disable=None if main_process else True)
@@ -296,6 +301,8 @@ def fit(job: Job, out: Path, save_every: float, accelerator: Accelerator) -> Non
     bar.close()
 
     if main_process:
+        checkpoints.save_checkpoint(checkpoint, weights, best, optimizer, progress)
+        checkpoints.check_destination(out, overwrite)  # Again: files may have been put there since the start.
         checkpoints.assign(weights, best)
         learner.soften(progress["temperature"])
         checkpoints.save_model(out, learner, measure_spreads(learner, rows, accelerator))
@@ -310,8 +317,11 @@ def train(args: argparse.Namespace) -> None:
     job = prepare(args)
     accelerator = Accelerator(mixed_precision=precision(job.recipe.precision).replace("fp32", "no"))
     out.parent.mkdir(parents=True, exist_ok=True)
-    with sole_writer(out) if accelerator.is_main_process else nullcontext():
-        fit(job, out, args.save_every, accelerator)
+    try:
+        with sole_writer(out) if accelerator.is_main_process else nullcontext():
+            fit(job, out, args.overwrite, args.save_every, accelerator)
+    except torch.OutOfMemoryError:
+        raise OSError("the GPU is out of memory; lower --micro-batch or --max-tokens") from None
     accelerator.end_training()
 
 

@@ -62,6 +62,12 @@ def test_repeated_rows_run_once(toy_model):
     assert len(model.predict(toy_rows(1) * 50)) == 50 and len(seen) == 1
 
 
+@pytest.mark.parametrize("aliases", [None, "", float("nan"), np.array(["NVK"])])
+def test_aliases_as_pandas_gives_them(toy_model, aliases):
+    plain, given = FinSent.from_pretrained(toy_model).predict([*toy_rows(1), toy_rows(1)[0] | {"aliases": aliases}])
+    assert given["aspects"] == plain["aspects"] and given["aliases"] is aliases
+
+
 def test_python_errors_name_the_cause(toy_model):
     model = FinSent.from_pretrained(toy_model)
     assert model.predict([]) == []

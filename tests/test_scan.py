@@ -244,6 +244,8 @@ def test_ray_gives_the_same_rows_though_a_worker_dies(long_job, cluster, tmp_pat
 
 @pytest.fixture(scope="module")
 def page():
+    if not shutil.which("chromium"):
+        pytest.skip("the report's tests need chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         yield browser.new_page(offline=True)

@@ -24,11 +24,11 @@ def test_sentences_hold_all_the_text(text):
     assert "".join("".join(text[a:b].split()) for a, b in split_sentences(text)) == "".join(text.split())
 
 
-def test_every_window_after_a_mention_names_the_company(tiny_encoder):
+def test_every_window_names_the_company(tiny_encoder):
     encoder = RowEncoder(TASK, tiny_encoder, None)
-    text = "Norvik said so. " + "The weather was mild. " * 40 + "The company fell."
+    text = "The weather was mild. " * 20 + "Norvik said so. " + "The weather was mild. " * 20 + "The company fell."
     windows = encoder.encode({"company": "Norvik", "text": text}).windows
-    assert len(windows) > 5 and windows[-1].offsets[-1] == len(text) - 1
+    assert len(windows) > 5 and windows[0].offsets[0] < 3 and windows[-1].offsets[-1] == len(text) - 1
     assert all(encoder.mask in window.ids and len(window.ids) <= 32 + LEAD for window in windows)
 
 
