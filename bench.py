@@ -13,11 +13,23 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import onnx
 import psutil
 import torch
 
 import peers
-from predict import HERE, FinSent, Row, dumps, open_text, positive, read_lines, run_command, usable_cores
+from predict import (
+    HERE,
+    FinSent,
+    Row,
+    dumps,
+    load_onnxruntime,
+    open_text,
+    positive,
+    read_lines,
+    run_command,
+    usable_cores,
+)
 
 BATCH_SIZES = (1, 4, 16, 32)
 
@@ -93,10 +105,16 @@ def interfaces(rows: list[Row], models: dict[str, FinSent], folders: dict[str, P
 def multiply_limits() -> None:
     """The rate of one large product, in a feed-forward layer's shape."""
     left, right = torch.randn(2048, 768), torch.randn(3072, 768).T
+    # PyTorch's own int8 product has no fast kernel on CPUs without VNNI.
+    graph = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 18]> product (uint8[2048, 768] x) => (int32[2048, 3072] y)'
+        "{ y = MatMulInteger(x, w) }"
+    )
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(right.to(torch.int8).numpy(), "w"))
+    session = load_onnxruntime().InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
     products = {
         "float32": partial(torch.mm, left, right),
-        "bfloat16": partial(torch.mm, left.bfloat16(), right.bfloat16()),
-        "int8": partial(torch._int_mm, left.to(torch.int8), right.to(torch.int8)),
+        "int8": partial(session.run, None, {"x": left.to(torch.uint8).numpy()}),
     }
     rates = {name: 2 * 2048 * 768 * 3072 / min(seconds(run) for _ in range(8)) for name, run in products.items()}
     print("Matrix-multiply limit, G operations a second:", ", ".join(f"{k} {v / 1e9:,.0f}" for k, v in rates.items()))

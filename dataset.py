@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from predict import Row, RowError, Span, Task, check_row, find_mentions, open_text, read_lines
+from predict import Row, RowError, Span, Task, check_row, find_mentions, open_text, read_lines, split_sentences
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,24 @@ def read_examples(paths: Sequence[Path], task: Task, distil: float = 0) -> list[
     if paths and not examples:
         raise RowError(f"no rows in {', '.join(map(str, paths))}")
     return examples
+
+
+def crop(example: Example, task: Task, rng: random.Random) -> Example:
+    """A random run of the passage's sentences that holds the company's first mention and all the evidence.
+
+    Its labels stay true, and it costs less to train on. Nothing is cut from the middle, where it could change what
+    "the company" refers to.
+    """
+    row, text = example.row, example.row["text"]
+    signals = {index for index, label in np.argwhere(example.targets >= 0.5) if task.classes[label] != task.no_signal}
+    mentions = find_mentions(text, row["company"], row.get("aliases") or ())
+    if not mentions or not example.targets.any(1).all() or signals - example.evidence.keys():
+        return example
+    needed, sentences = [mentions[0], *example.evidence.values()], split_sentences(text)
+    start = rng.choice([0, *(start for start, _ in sentences[1:] if start <= min(a for a, _ in needed))])
+    end = rng.choice([len(text), *(end for _, end in sentences[:-1] if end >= max(b for _, b in needed))])
+    evidence = {index: (a - start, b - start) for index, (a, b) in example.evidence.items()}
+    return replace(example, row=row | {"text": text[start:end]}, evidence=evidence)
 
 
 def augment(example: Example, others: Sequence[Example], rng: random.Random) -> Example:

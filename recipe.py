@@ -20,19 +20,20 @@ def setting(default: Any, kind: Any, text: str, **extra: Any) -> Any:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the shipped model's. A decoder's differ as `DECODER` says."""
+    """The defaults are the shipped model's. `SHAPE`, `DECODER` and `CONTINUED` change some of them."""
 
-    epochs: float = setting(3, float, "passes over the rows")
-    lr: float = setting(6e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
-    rank: int = setting(32, positive, "LoRA's rank")
-    alpha: int = setting(64, positive, "LoRA's alpha")
+    epochs: float = setting(1, float, "passes over the rows")
+    lr: float = setting(5e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
+    rank: int = setting(16, positive, "LoRA's rank")
+    alpha: int = setting(32, positive, "LoRA's alpha")
     dropout: float = setting(0.0, float, "LoRA's dropout")
-    batch_size: int = setting(32, positive, "rows a step, over all processes")
-    micro_batch: int = setting(16, positive, "rows a forward pass")
+    batch_size: int = setting(16, positive, "rows a step, over all processes")
+    micro_batch: int = setting(8, positive, "rows a forward pass")
     max_tokens: int = setting(256, positive, "the cap on each window")
     layers: int = setting(0, int, "use only the base's first layers; 0 is all of them")
+    frozen: int = setting(0, int, "leave this many of the first layers untrained, which saves their backward pass")
     signal_weight: float = setting(1.0, float, "the loss's weight on every class but no signal")
-    augment: bool = setting(True, bool, "vary letter case, final stops and surrounding text, in tasks with a company")
+    augment: bool = setting(True, bool, "crop passages, and vary their case and surroundings, in tasks with a company")
     nf4: bool = setting(False, bool, "keep a decoder in 4 bits (QLoRA), in training and in prediction")
     reasons: str = setting(
         "none", str, "learn from `why` (positive), or `why_not` too", choices=("none", "positive", "both")
@@ -49,17 +50,15 @@ class Recipe:
     def __post_init__(self) -> None:
         if not (self.epochs > 0 and self.lr > 0 and self.signal_weight > 0):
             raise ValueError("--epochs, --lr and --signal-weight must be above 0")
-        if not (0 <= self.dropout < 1 and 0 <= self.distil <= 1 and self.layers >= 0):
-            raise ValueError("--dropout and --distil must be between 0 and 1, and --layers at least 0")
+        if not (0 <= self.dropout < 1 and 0 <= self.distil <= 1 and self.layers >= 0 and self.frozen >= 0):
+            raise ValueError("--dropout and --distil must be between 0 and 1, and --layers and --frozen at least 0")
 
 
+SHAPE: Row = {"layers": 10, "frozen": 3}  # Of the default base alone.
 DECODER: Row = {
     "epochs": 2,
     "lr": 1e-4,
-    "rank": 16,
-    "alpha": 32,
     "dropout": 0.05,
-    "batch_size": 16,
     "micro_batch": 4,
     "max_tokens": 1024,
     "augment": False,
@@ -85,9 +84,9 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     )
     for item in fields(Recipe):
         options = dict(item.metadata)
-        options["help"] += f" (default: {item.default}" + (
-            f"; decoders: {DECODER[item.name]})" if item.name in DECODER else ")"
-        )
+        cases = {"the default base": SHAPE, "decoders": DECODER, "--init": CONTINUED}
+        others = "".join(f"; {case}: {values[item.name]}" for case, values in cases.items() if item.name in values)
+        options["help"] += f" (default: {item.default}{others})"
         if options["type"] is bool:
             options = {"action": argparse.BooleanOptionalAction, "help": options["help"]}
         parser.add_argument(f"--{item.name.replace('_', '-')}", **options)
@@ -107,7 +106,7 @@ def settle(
     args: argparse.Namespace, task: Task, base: str, decoder: bool, start: ModelFiles | None
 ) -> tuple[Recipe, Task]:
     """The run's recipe, and the task as the model will record it."""
-    settings = dict(DECODER) if decoder else {}
+    settings = dict(DECODER if decoder else SHAPE if base == BASE else {})
     if start:
         settings |= CONTINUED | {"rank": start.config["r"], "alpha": start.config["lora_alpha"], "nf4": task.nf4}
         settings |= {"layers": task.layers or 0, "max_tokens": task.max_tokens}

@@ -6,6 +6,7 @@ import argparse
 import hashlib
 import math
 import random
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 import checkpoints
-from dataset import Example, augment, plan_steps, read_examples
+from dataset import Example, augment, crop, plan_steps, read_examples
 from fused_lora import fuse
 from learner import Item, Learner
 from predict import (
@@ -78,6 +79,8 @@ def prepare(args: argparse.Namespace) -> Job:
     recipe, task = settle(args, task, base, config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES, start)
     if recipe.layers > config.num_hidden_layers:
         raise ValueError(f"--layers is {recipe.layers}, but {base} has {config.num_hidden_layers}")
+    if recipe.frozen >= (depth := recipe.layers or config.num_hidden_layers):
+        raise ValueError(f"--frozen is {recipe.frozen}, which leaves none of the {depth} layers to train")
     if not task.decoder and task.max_tokens + 50 > config.max_position_embeddings:
         raise ValueError(f"--max-tokens can be at most {config.max_position_embeddings - 50} for {base}")
     train, dev = read_examples(args.train, task, recipe.distil), read_examples(args.dev, task)
@@ -112,6 +115,9 @@ def build_learner(job: Job, encoder: RowEncoder, device: torch.device, dtype: to
         target_modules="all-linear",
     )
     model: Any = peft.get_peft_model(base, lora, revision=job.revision)
+    for name, weight in model.named_parameters():
+        if (layer := re.search(r"\.(\d+)\.", name)) and int(layer[1]) < recipe.frozen:
+            weight.requires_grad_(False)
     writes = job.task.decoder and (recipe.label_words or recipe.reasons != "none")
     learner = Learner(model, encoder, recipe.signal_weight, writes)
     if job.start:
@@ -144,7 +150,7 @@ def schedule(job: Job, encoder: RowEncoder, rows: list[Item], micro_batch: int) 
     while True:
         items = rows
         if job.recipe.augment and job.task.company:
-            varied = [augment(example, job.train, rng) for example, _ in rows]
+            varied = [augment(crop(example, job.task, rng), job.train, rng) for example, _ in rows]
             items = [
                 item if new.row == item[0].row else next(iter(encode([new], encoder)), item)
                 for item, new in zip(rows, varied, strict=True)

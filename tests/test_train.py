@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 from transformers import AutoModel
 
 import train
-from dataset import augment, parse_example, plan_steps
+from dataset import augment, crop, parse_example, plan_steps
 from fused_lora import fuse
 from predict import ADAPTER, MODEL_FILES, FinSent, RowError, Task
 from recipe import parse_args
@@ -182,6 +182,26 @@ def test_an_encoder_learns_with_reasons_and_no_company(tmp_path, toy_files, tiny
 def test_an_epoch_has_each_row_once_in_steps_of_the_batch_size(lengths, batch_size, micro_batch):
     steps = [sum(step, []) for step in plan_steps(lengths, batch_size, min(micro_batch, batch_size), random.Random(0))]
     assert sorted(sum(steps, [])) == list(range(len(lengths))) and max(map(len, steps)) <= batch_size
+
+
+def test_cropping_keeps_the_first_mention_and_the_evidence():
+    text = "It rained. Norvik met. Halden met. Profit fell. It was mild. Norvik left."
+    row = {"company": "Norvik", "text": text, "labels": {"results": "negative", "mood": "no signal"}}
+    example = parse_example(row | {"evidence": {"results": [35, 47]}}, TASK, 0)
+    crops = [crop(example, TASK, random.Random(seed)) for seed in range(60)]
+    assert {new.row["text"] for new in crops} == {text[start:end] for start in (0, 11) for end in (47, 60, None)}
+    assert {new.row["text"][slice(*new.evidence[0])] for new in crops} == {"Profit fell."}
+    # A signal with no evidence could lie in any sentence.
+    assert all(crop(parse_example(row, TASK, 0), TASK, random.Random(seed)).row == row for seed in range(20))
+
+
+def test_frozen_layers_stay_as_the_base_has_them(tmp_path, toy_files, tiny_encoder):
+    args = [*toy_files, *TOY_RECIPE, "--epochs", 1, "--base", tiny_encoder, "--out", tmp_path / "out", "--frozen"]
+    with pytest.raises(ValueError, match="none of the 2 layers"):
+        train_here(*args, 2)
+    train_here(*args, 1)
+    ups = {name: array for name, array in load_file(tmp_path / "out" / ADAPTER).items() if "lora_B" in name}
+    assert len(ups) == 12 and all(array.any() == (".1." in name) for name, array in ups.items())
 
 
 def test_augmenting_keeps_the_evidence_on_its_sentence():
