@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dataset import Example
-from predict import RowEncoder, Window, hidden_states, pick_windows, read_out
+from predict import RowEncoder, Window, hidden_states, layout, pick_windows, read_out
 from reasons import ReasonMatcher, continuation, writing_loss
 
 Item = tuple[Example, list[Window]]
 EVIDENCE_WEIGHT = 0.4
+
+
+def bounds(rows: Sequence[list[Window]]) -> list[int]:
+    """Where each row's windows start in a batch, and where the last row's end."""
+    return list(accumulate(map(len, rows), initial=0))
 
 
 class Learner(nn.Module):
@@ -33,55 +39,53 @@ class Learner(nn.Module):
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.head.weight.device)
 
-    def run(self, windows: Sequence[Window], tails: Sequence[list[int]]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """Hidden states, and each window's class logits and evidence shares.
+    def run(self, windows: Sequence[Window], tails: Sequence[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
+        """The windows' hidden states, class logits and evidence shares.
 
         A tail comes after the tokens that the head reads, so a decoder's causal mask hides it from them.
         """
         hidden = hidden_states(self.model.get_base_model(), [[*w.ids, *t] for w, t in zip(windows, tails, strict=True)])
+        reads, passage = map(self.tensor, layout(windows, hidden.shape[1]))
         with torch.autocast(hidden.device.type, enabled=False):
-            pairs = zip(self.head(hidden.float()), windows, strict=True)
-            return hidden, [read_out(scores, self.tensor(w.reads), w, self.task, torch.softmax) for scores, w in pairs]
+            return hidden, *read_out(self.head(hidden.float()), reads, passage, self.task, torch.softmax)
 
-    def merge(self, outputs: list[tuple[Tensor, Tensor]], fixed: dict[int, int]) -> Tensor:
-        """A row's logits, (aspects, classes): each aspect's from the window in `fixed`, or as prediction picks it."""
-        logits = torch.stack([window_logits for window_logits, _ in outputs])
-        picks = pick_windows(logits.detach().softmax(2).cpu().numpy(), self.task)
-        return logits[[fixed.get(aspect, int(pick)) for aspect, pick in enumerate(picks)], range(len(picks))]
+    def picks(self, logits: Tensor, rows: Sequence[list[Window]]) -> np.ndarray:
+        """The window that prediction would take for each row and aspect, by its place in the batch."""
+        probs = logits.detach().softmax(2).cpu().numpy()
+        return np.stack([at + pick_windows(probs[at:end], self.task) for at, end in pairwise(bounds(rows))])
 
     def forward(self, items: Sequence[Item]) -> Tensor:
         """The loss, summed over the rows."""
-        windows = [window for _, own in items for window in own]
+        examples, rows = [example for example, _ in items], [own for _, own in items]
+        windows, firsts = [window for own in rows for window in own], bounds(rows)[:-1]
         tails: list[list[int]] = [[] for _ in windows]
-        firsts = np.cumsum([0, *(len(own) for _, own in items)])[:-1].tolist()
         if self.label_words:
             end = int(np.ravel(self.model.config.eos_token_id)[0])
-            for first, (example, _) in zip(firsts, items, strict=True):
+            for first, example in zip(firsts, examples, strict=True):
                 tails[first] = continuation(example, self.encoder, end)
-        hidden, outputs = self.run(windows, tails)
-        loss = torch.stack(
-            [self.row_loss(*item, outputs[at : at + len(item[1])]) for at, item in zip(firsts, items, strict=True)]
-        ).sum()
+        hidden, logits, evidence = self.run(windows, tails)
+
+        # A cell with evidence learns from the window that holds most of it.
+        picks, keyed = self.picks(logits, rows), np.zeros(evidence.shape, bool)
+        for row, (first, (example, own)) in enumerate(zip(firsts, items, strict=True)):
+            offsets = [np.array(window.offsets) for window in own]
+            for aspect, (start, end) in example.evidence.items():
+                inside = [(start <= places) & (places < end) for places in offsets]
+                if inside[home := int(np.argmax([mask.sum() for mask in inside]))].any():
+                    picks[row, aspect] = first + home
+                    keyed[first + home, own[home].passage, aspect] = inside[home]
+        cells = logits[picks, range(picks.shape[1])].flatten(0, 1)
+        targets = self.tensor(np.concatenate([example.targets for example in examples]))
+        found = ((evidence * self.tensor(keyed)).sum(1) + 1e-6).log() * self.tensor(keyed.any(1))
+        loss = F.cross_entropy(cells, targets, self.class_weights, reduction="sum") - EVIDENCE_WEIGHT * found.sum()
+        loss = loss / len(self.task.aspects)
+
         if any(tails):
             loss = loss + writing_loss(self.model, hidden, [len(window.ids) for window in windows], tails)
         if self.matcher is not None:
             states = torch.stack([hidden[at, : len(windows[at].ids)].float().mean(0) for at in firsts])
-            loss = loss + self.matcher(states, [example for example, _ in items])
+            loss = loss + self.matcher(states, examples)
         return loss
-
-    def row_loss(self, example: Example, windows: list[Window], outputs: list[tuple[Tensor, Tensor]]) -> Tensor:
-        homes, terms = {}, []
-        for aspect, (start, end) in example.evidence.items():
-            inside = [(start <= np.array(window.offsets)) & (np.array(window.offsets) < end) for window in windows]
-            home = int(np.argmax([mask.sum() for mask in inside]))
-            if inside[home].any():
-                homes[aspect] = home
-                terms.append(
-                    -EVIDENCE_WEIGHT * (outputs[home][1][self.tensor(inside[home]), aspect].sum() + 1e-6).log()
-                )
-        logits = self.merge(outputs, homes)
-        terms.append(F.cross_entropy(logits, self.tensor(example.targets), self.class_weights, reduction="sum"))
-        return torch.stack(terms).sum() / len(self.task.aspects)
 
     @torch.no_grad()
     def soften(self, temperature: float) -> None:
@@ -90,8 +94,8 @@ class Learner(nn.Module):
             weights[len(self.task.aspects) :] /= temperature
 
     @torch.no_grad()
-    def logits(self, rows: Sequence[list[Window]]) -> list[np.ndarray]:
-        """Each row's logits, (aspects, classes)."""
+    def logits(self, rows: Sequence[list[Window]]) -> np.ndarray:
+        """Each row's logits, (rows, aspects, classes)."""
         windows = [window for own in rows for window in own]
-        outputs = iter(self.run(windows, [[]] * len(windows))[1])
-        return [self.merge([next(outputs) for _ in own], {}).cpu().numpy() for own in rows]
+        logits = self.run(windows, [[]] * len(windows))[1]
+        return logits.cpu().numpy()[self.picks(logits, rows), range(len(self.task.aspects))]

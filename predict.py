@@ -458,6 +458,10 @@ class Window:
     offsets: Sequence[int]  # and these are their places in the text.
     reads: np.ndarray  # (tokens, aspects or 1): the fixed weights with which the class head reads the tokens.
 
+    @property
+    def passage(self) -> slice:
+        return slice(self.first, self.first + len(self.offsets))
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -586,19 +590,27 @@ def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     return shares / shares.sum(axis, keepdims=True)
 
 
-def read_out(
-    scores: Any, reads: Any, window: Window, task: Task, softmax: Callable[[Any, int], Any]
-) -> tuple[Any, Any]:
-    """Class logits (aspects, classes) and evidence shares (passage tokens, aspects), from NumPy or PyTorch scores.
+def read_out(scores: Any, reads: Any, passage: Any, task: Task, softmax: Callable[[Any, int], Any]) -> tuple[Any, Any]:
+    """Class logits (..., aspects, classes) and evidence shares (..., tokens, aspects), from NumPy or PyTorch scores.
 
     The head gives each token an evidence score for each aspect, and then class scores. A decoder reads those at the end
     of each aspect's line. An encoder reads them at the first token and the mentions, and where the evidence lies.
     """
-    count, passage = len(task.aspects), slice(window.first, window.first + len(window.offsets))
-    votes = scores[: len(window.ids), count:].reshape(len(window.ids), -1, len(task.classes))
-    evidence = softmax(scores[passage, :count], 0)
-    logits = (reads[:, :, None] * votes).sum(0)
-    return (logits if task.decoder else logits + (evidence[:, :, None] * votes[passage]).sum(0)), evidence
+    count = len(task.aspects)
+    votes = scores[..., count:].reshape(*scores.shape[:-1], -1, len(task.classes))
+    evidence = softmax(
+        scores[..., :count] - 1e9 * (1 - passage), -2
+    )  # passage: (..., tokens, 1), 1 in it and 0 outside
+    return ((reads if task.decoder else reads + evidence)[..., None] * votes).sum(-3), evidence
+
+
+def layout(windows: Sequence[Window], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """`read_out`'s reads and passage for a batch of windows, padded to a width."""
+    reads = np.zeros((len(windows), width, windows[0].reads.shape[1]), np.float32)
+    passage = np.zeros((len(windows), width, 1), np.float32)
+    for at, window in enumerate(windows):
+        reads[at, : len(window.ids)], passage[at, window.passage] = window.reads, 1
+    return reads, passage
 
 
 def pick_windows(probs: np.ndarray, task: Task) -> np.ndarray:
@@ -978,8 +990,9 @@ class FinSent:
         with self.lock:
             found = {ids: self.recent[ids] for ids in distinct if ids in self.recent}
         for ids, scores in self.network([ids for ids in distinct if ids not in found]):
-            logits, evidence = read_out(scores, distinct[ids].reads, distinct[ids], self.task, softmax)
-            found[ids] = softmax(logits, 1), evidence
+            reads, passage = layout([distinct[ids]], len(ids))
+            logits, evidence = read_out(scores[: len(ids)], reads[0], passage[0], self.task, softmax)
+            found[ids] = softmax(logits, 1), evidence[distinct[ids].passage]
         with self.lock:
             self.recent.update(found)
             for ids in list(islice(self.recent, max(0, len(self.recent) - 4096))):

@@ -54,7 +54,7 @@ class Recipe:
             raise ValueError("--dropout and --distil must be between 0 and 1, and --layers and --frozen at least 0")
 
 
-SHAPE: Row = {"layers": 10, "frozen": 3}  # Of the default base alone.
+SHAPE: Row = {"layers": 10}  # Of the default base alone.
 DECODER: Row = {
     "epochs": 2,
     "lr": 1e-4,
