@@ -629,10 +629,24 @@ def batches(items: list[T], length: Callable[[T], int], budget: int) -> Iterator
         items = items[size:]
 
 
+def import_bitsandbytes() -> None:
+    """PEFT imports it for any adapter. On some CPUs it would then fetch a kernel from the Hub and run it."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # None makes an import of it fail.
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del modules["kernels"]
+        if kernels:
+            modules["kernels"] = kernels
+
+
 def load_base(base: str, revision: str | None, task: Task, device: str, dtype: torch.dtype, **options: Any) -> Any:
     """The pretrained network as the task uses it."""
     import transformers
 
+    import_bitsandbytes()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
@@ -1222,7 +1236,6 @@ def run_command(work: Callable[[], int | None]) -> None:
     warnings.simplefilter("ignore")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     try:
         status = work()
     except BrokenPipeError:

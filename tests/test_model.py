@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from conftest import toy_rows
+from conftest import ROOT, toy_rows
 
 from predict import ADAPTER, CONFIG, HEAD, MODEL_FILES, TASK, FinSent, ModelError, RowError
 
@@ -79,3 +81,17 @@ def test_python_errors_name_the_cause(toy_model):
         model.predict(toy_rows(1), explain=True)
     with pytest.raises(ModelError, match="device 'nonsense'"):
         FinSent.from_pretrained(toy_model, device="nonsense")
+
+
+def test_bitsandbytes_fetches_no_kernel_from_the_hub():
+    program = """
+import sys, types
+asked = []
+sys.modules["kernels"] = stand_in = types.ModuleType("kernels")
+stand_in.get_kernel = lambda *args, **options: asked.append(args)
+from predict import import_bitsandbytes
+import_bitsandbytes()
+assert "bitsandbytes" in sys.modules and sys.modules["kernels"] is stand_in and not asked, asked
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
