@@ -33,7 +33,7 @@ class Learner(nn.Module):
         self.head = nn.Linear(model.config.hidden_size, aspects + classes * (1 if self.task.decoder else aspects))
         nn.init.normal_(self.head.weight, std=0.002)
         weights = [1 if self.task.no_signal in (None, name) else signal_weight for name in self.task.classes]
-        self.class_weights = nn.Buffer(torch.tensor(weights), persistent=False)
+        self.class_weights: Tensor = nn.Buffer(torch.tensor(weights), persistent=False)
         self.matcher: ReasonMatcher | None = None
 
     def tensor(self, array: np.ndarray) -> Tensor:
@@ -76,7 +76,7 @@ class Learner(nn.Module):
                     keyed[first + home, own[home].passage, aspect] = inside[home]
         cells = logits[picks, range(picks.shape[1])].flatten(0, 1)
         targets = self.tensor(np.concatenate([example.targets for example in examples]))
-        found = ((evidence * self.tensor(keyed)).sum(1) + 1e-6).log() * self.tensor(keyed.any(1))
+        found = ((evidence * self.tensor(keyed)).sum(1) + 1e-6).log() * self.tensor(keyed).any(1)
         loss = F.cross_entropy(cells, targets, self.class_weights, reduction="sum") - EVIDENCE_WEIGHT * found.sum()
         loss = loss / len(self.task.aspects)
 
