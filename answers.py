@@ -1,7 +1,5 @@
 """Read a key and a system's predictions, and pair them row for row. A row that does not pair is an error."""
 
-from __future__ import annotations
-
 import json
 import random
 from collections import defaultdict, deque
@@ -9,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +15,6 @@ from metrics import Cells
 from predict import Row, RowError, Task, atomic, check_row, dumps, open_text, read_lines, split_sentences
 
 MAX_SLICES = 100
-T = TypeVar("T")
 
 
 def refuse(source: object, errors: list[str]) -> None:
@@ -26,7 +22,7 @@ def refuse(source: object, errors: list[str]) -> None:
         raise RowError("\n  ".join([f"{source}: {len(errors)} bad row{'s' * (len(errors) > 1)}", *errors[:10]]))
 
 
-def read_rows(paths: Iterable[Path], parse: Callable[[Row], T]) -> list[T]:
+def read_rows[T](paths: Iterable[Path], parse: Callable[[Row], T]) -> list[T]:
     """Every row of the files, parsed, or one error that lists what is wrong with a file."""
     rows: list[T] = []
     for path in paths:

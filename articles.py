@@ -1,7 +1,5 @@
 """Turn a file's rows into checked articles, and an article into the passage that the model reads for a company."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

@@ -1,13 +1,11 @@
 """Baselines that write rows for evaluate.py: `python baselines.py tfidf|lm|nli rows.jsonl > out.jsonl`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn.dummy import DummyClassifier
@@ -29,6 +27,7 @@ from predict import (
     check_row,
     dumps,
     extended,
+    fetch,
     positive,
     run_command,
     split_sentences,
@@ -37,7 +36,6 @@ from predict import (
 from recipe import read_task
 from swap_names import rename
 
-T = TypeVar("T")
 PLACEHOLDER = "Thecompany"
 STRENGTHS = (3.0, 1.0, 10.0, 30.0)  # Logistic regression's C. Without dev rows, the first.
 NLI, NLI_REVISION = "facebook/bart-large-mnli", "d7645e127eaf1aefc7862fd59a17a5aa8558b8ce"
@@ -49,7 +47,7 @@ WORDINGS = {
 THRESHOLDS = (0.5, 0.1, 0.3, 0.7, 0.8, 0.9, 0.95, 0.98)  # Without dev rows, the first.
 
 
-def choose(settings: Sequence[T], label: Callable[[T], list[Row]], dev: Key) -> T:
+def choose[T](settings: Sequence[T], label: Callable[[T], list[Row]], dev: Key) -> T:
     """The setting whose cells score best on dev. A tie goes to the earlier one."""
 
     def score(setting: T) -> float:
@@ -157,7 +155,9 @@ class Entailment:
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        source = {"revision": NLI_REVISION if name == NLI else None, "trust_remote_code": False}
+        revision = NLI_REVISION if name == NLI else None
+        fetch(name, "config.json", revision)  # For its short error, if the model cannot be had.
+        source = {"revision": revision, "trust_remote_code": False}
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision("auto")]
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True, **source)
         loader = transformers.AutoModelForSequenceClassification

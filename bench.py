@@ -1,7 +1,5 @@
 """Time FinSent beside its peers, on the same passages: `python bench.py passages.jsonl`. Use an idle machine."""
 
-from __future__ import annotations
-
 import argparse
 import random
 import statistics

@@ -1,7 +1,5 @@
 """What training writes: the four model files, and a checkpoint to resume from. Neither is ever left half-written."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Find out whether reasons help: train with none, positive and both, and compare them on the same rows."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

@@ -3,8 +3,6 @@
 python cut_passages.py articles.jsonl.gz --companies train.jsonl --hold-out dev.jsonl test.jsonl > unlabelled.jsonl
 """
 
-from __future__ import annotations
-
 import argparse
 import random
 import sys

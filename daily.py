@@ -1,7 +1,5 @@
 """Sum signals into the company x day x aspect table, and write tables that a spreadsheet cannot take for formulas."""
 
-from __future__ import annotations
-
 import csv
 import io
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Training rows: read and check them, vary them, and group them into steps."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Read dates as people write them, and give each the trading day on which its news could be used."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -74,9 +72,9 @@ def iso_date(value: object, order: Callable[[], str | None] = lambda: None) -> s
         moment = parse_text(" ".join(str(value).split()), order)
         if not 1000 < moment.year < 9000:
             raise ValueError(moment.year)
-    except (AmbiguousDate, RowError):
+    except AmbiguousDate, RowError:
         raise
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         raise RowError(f"the date {value!r:.60} cannot be read; write it as 2024-03-29 or 2024-03-29 14:30") from None
     return moment.date().isoformat() if moment.tzinfo is None and moment.time() == time() else moment.isoformat()
 

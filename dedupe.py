@@ -1,7 +1,5 @@
 """Find syndicated copies: passages that repeat an earlier one on the same company, and change none of its facts."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

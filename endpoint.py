@@ -1,7 +1,5 @@
 """Ask a named OpenAI-compatible endpoint, and keep its replies so that none is paid for twice."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -10,7 +8,6 @@ import sqlite3
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -21,8 +18,6 @@ from predict import Row, RowError, well_formed
 STORE_VERSION = 1
 TEMPERATURE = 0.1
 WRAPPING = re.compile(r"\A\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?|```\s*\Z", re.DOTALL)
-
-T = TypeVar("T")
 
 
 class Replies:
@@ -87,7 +82,7 @@ def read_answer(body: str) -> Row:
         choice = json.loads(body)["choices"][0]
         content, refusal = choice["message"].get("content") or "", choice["message"].get("refusal")
         bare, ending = WRAPPING.sub("", content), choice.get("finish_reason")
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+    except AttributeError, LookupError, RecursionError, TypeError, ValueError:
         raise RowError(f"the reply is not a chat completion: {body!r:.120}") from None
     if refusal or ending == "content_filter":
         raise RowError(f"the model refused: {refusal or ending!r:.120}")
@@ -95,7 +90,7 @@ def read_answer(body: str) -> Row:
         raise RowError(f"the reply was cut off at the token limit: {content!r:.120}")
     try:
         answer = json.loads(bare)
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         answer = None
     if not isinstance(answer, dict):
         raise RowError(f"the reply is not a JSON object: {content!r:.120}")
@@ -112,7 +107,7 @@ class Endpoint:
         self.extra, self.retry_errors = extra, retry_errors
         self.online = False  # While false, only stored replies are used.
 
-    def ask(self, system: str, user: str, parse: Callable[[Row], T]) -> T:
+    def ask[T](self, system: str, user: str, parse: Callable[[Row], T]) -> T:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": well_formed(user)}]
         request = {"temperature": TEMPERATURE, **self.extra, "model": self.model, "messages": messages}
         # `extra` is left out, so that raising a token limit for the rows that failed does not buy the rest again.

@@ -1,7 +1,5 @@
 """Average several models' predictions of the same rows: `python ensemble.py a.jsonl b.jsonl > mean.jsonl`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence
@@ -28,7 +26,7 @@ def mean_row(lines: Sequence[Line | None], number: int) -> Row:
             raise RowError(f"row {number} is not the same row in every file")
         aspects = {name: mean_cell([row["aspects"][name] for row in rows]) for name in rows[0]["aspects"]}
         return rows[0] | {"model": "+".join(row["model"] for row in rows), "aspects": aspects}
-    except (AttributeError, KeyError, TypeError):
+    except AttributeError, KeyError, TypeError:
         raise RowError(f"row {number} is not a prediction for the same task in every file") from None
 
 

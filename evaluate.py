@@ -1,7 +1,5 @@
 """Score predictions against a key: `python evaluate.py key.jsonl predictions.jsonl [NAME=other.jsonl ...]`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

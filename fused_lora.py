@@ -4,8 +4,6 @@ PEFT adds the low-rank product to each layer's output, which takes several passe
 cost a third as much as the layer itself, and adding the product to the far smaller weight matrix costs almost nothing.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

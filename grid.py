@@ -1,7 +1,5 @@
 """Train and score a list of runs in one process. A killed grid goes on where it stopped."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import hashlib

@@ -1,7 +1,5 @@
 """The entry point for Hugging Face Inference Endpoints."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from predict import HERE, FinSent, Row, RowError

@@ -3,8 +3,6 @@
 python join_labels.py articles.jsonl.gz > labelled.jsonl
 """
 
-from __future__ import annotations
-
 import argparse
 import gzip
 import hashlib

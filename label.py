@@ -3,8 +3,6 @@
 python label.py raw.jsonl --output train.jsonl --endpoint http://127.0.0.1:8000/v1 --model NAME
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """The network under training: a base, its LoRA adapter and the head, with their loss."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any

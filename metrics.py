@@ -1,7 +1,5 @@
 """Scores of one system against a key, with bootstrap draws that pair up between systems."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -88,7 +86,10 @@ def calibration(pool: Cells, count: int, index: int) -> Callable[[np.ndarray], n
     def bins(weights: np.ndarray) -> np.ndarray:
         masses = running(mass := weights @ sizes)
         edges = masses[:, -1:] * np.linspace(0, 1, BINS + 1)
-        sums = [list(map(np.interp, edges, masses, running(values))) for values in (mass * levels, weights @ hits)]
+        sums = [
+            list(map(np.interp, edges, masses, running(values), strict=True))
+            for values in (mass * levels, weights @ hits)
+        ]
         return ratio(np.diff(sums), masses[:, -1:] / BINS)
 
     return bins

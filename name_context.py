@@ -1,7 +1,5 @@
 """Judge from the words around it whether a name means a company: "Target cut prices", but not "Target prices fell"."""
 
-from __future__ import annotations
-
 import re
 from enum import IntEnum
 from functools import cache

@@ -3,8 +3,6 @@
 The head is random, which makes no difference to speed. `python peers.py TEXT` labels one text, to time a start.
 """
 
-from __future__ import annotations
-
 import sys
 import tempfile
 from collections.abc import Callable

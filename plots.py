@@ -1,7 +1,5 @@
 """Reliability, confusion and scaling plots. They use no pyplot, and so need no display."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import matplotlib

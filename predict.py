@@ -4,8 +4,6 @@ This file imports no sibling. It works wherever it is copied with the four model
 PyTorch is imported only where it is needed, because the default CPU path starts several seconds sooner without it.
 """
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import json
@@ -26,7 +24,7 @@ from functools import lru_cache
 from importlib.metadata import version
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import sentencex
@@ -58,7 +56,6 @@ LEAD = 48  # The most tokens that an encoder's window may have beyond its cap, t
 
 Row = dict[str, Any]
 Span = tuple[int, int]
-T = TypeVar("T")
 
 
 class RowError(ValueError):
@@ -128,8 +125,10 @@ def fetch(source: str | Path, name: str, revision: str | None = None) -> Path:
         if not (path := Path(source) / name).is_file():
             raise ModelError(f"{source} has no {name}")
         return path
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
+    # Mirrors advise a huge HF_HUB_ETAG_TIMEOUT, and the client's sockets overflow on one of more than 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
     # A pinned file never changes, and the download call makes a request of its own even when the file is cached.
     if re.fullmatch("[0-9a-f]{40}", revision or ""):
         if isinstance(cached := try_to_load_from_cache(str(source), name, revision=revision), str):
@@ -620,7 +619,7 @@ def pick_windows(probs: np.ndarray, task: Task) -> np.ndarray:
     return probs[:, :, task.classes.index(task.no_signal)].argmin(0)  # probs: (windows, aspects, classes)
 
 
-def batches(items: list[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
+def batches[T](items: list[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
     """Runs of like length, each within a budget of padded tokens."""
     items = sorted(items, key=length, reverse=True)
     while items:
@@ -908,7 +907,7 @@ def best_device() -> str:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 # ---------------------------------------------------------------- The public class
@@ -936,7 +935,7 @@ def token_count(row: Encoded | None) -> int:
     return sum(len(window.ids) for window in row.windows) if row else 0
 
 
-def chunked(items: Iterable[T], tokens: Callable[[T], int], hurry: Callable[[], bool] = bool) -> Iterator[list[T]]:
+def chunked[T](items: Iterable[T], tokens: Callable[[T], int], hurry: Callable[[], bool] = bool) -> Iterator[list[T]]:
     """Chunks of bounded size, ended early when `hurry` says so."""
     chunk, total = [], 0
     for item in items:
@@ -1189,7 +1188,7 @@ def skip_finished(
         try:
             row = json.loads(written)
             added = {name: row.get(name) for name in names}
-        except (AttributeError, ValueError):
+        except AttributeError, ValueError:
             added = {}
         if line is not None and line.error is None and added.get("model") not in (None, model.id):
             raise ModelError(f"{output.name} has rows from model {added['model']}, not {model.id}; name a new output")

@@ -1,7 +1,5 @@
 """Training-only losses that learn from a row's `why` and `why_not`. Prediction never sees a reason."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

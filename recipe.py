@@ -1,7 +1,5 @@
 """The settings of a training run, and the command line that gives them."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path

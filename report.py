@@ -1,7 +1,5 @@
 """Draw a scan's signals as one page of HTML, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict

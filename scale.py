@@ -1,7 +1,5 @@
 """The scaling study: train bases x data sizes x seeds, score them on dev, and choose by a rule fixed beforehand."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

@@ -1,7 +1,5 @@
 """From articles and a watch-list to signals: `python scan.py articles.jsonl --watchlist companies.csv --output DIR`."""
 
-from __future__ import annotations
-
 import argparse
 import sqlite3
 import sys
@@ -197,7 +195,7 @@ def scan(args: argparse.Namespace, stage: Stage = nullcontext) -> int:
 def zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
-    except (KeyError, OSError, ValueError):
+    except KeyError, OSError, ValueError:
         raise argparse.ArgumentTypeError(f"{name!r} is not a time zone such as America/New_York") from None
 
 

@@ -1,7 +1,5 @@
 """Measure scan.py: `speed` times each stage of a scan, and `matching` scores the matcher against labelled articles."""
 
-from __future__ import annotations
-
 import argparse
 import random
 import sys

@@ -1,7 +1,5 @@
 """Markdown tables of scores."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

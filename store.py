@@ -3,8 +3,6 @@
 It is one SQLite file, and each step is a transaction: a killed run leaves whole steps or none.
 """
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from collections import Counter

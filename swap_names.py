@@ -1,7 +1,5 @@
 """The share of cells that change when each company gets an invented name: `python swap_names.py rows.jsonl`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import random

@@ -1,7 +1,5 @@
 """Read JSONL, CSV, TSV and Parquet files, gzipped or not, as rows with known field names."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import zlib

@@ -1,7 +1,5 @@
 """What a teacher and a judge are asked about a row, and what counts as an answer."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Fit a LoRA adapter and a head: `python train.py train.jsonl --dev dev.jsonl --out DIR`."""
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import math

@@ -3,8 +3,6 @@
 One Aho-Corasick pass finds every spelling of every company. `name_context` then judges those that have other meanings.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

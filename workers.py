@@ -1,7 +1,5 @@
 """Label passages here or on a Ray cluster. Ray's workers get this file, predict.py and the model's four files."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os
