@@ -37,7 +37,7 @@ from recipe import read_task
 from swap_names import rename
 
 PLACEHOLDER = "Thecompany"
-STRENGTHS = (3.0, 1.0, 10.0, 30.0)  # Logistic regression's C. Without dev rows, the first.
+STRENGTHS = (0.3, 1.0, 0.1, 0.03)  # Logistic regression's alpha. Without dev rows, the first.
 NLI, NLI_REVISION = "facebook/bart-large-mnli", "d7645e127eaf1aefc7862fd59a17a5aa8558b8ce"
 WORDINGS = {
     "news": ("This is good news for {}.", "This is bad news for {}."),
@@ -98,7 +98,9 @@ def fit_aspects(features: Any, train: Key, strength: float) -> dict[str, Any]:
         if (known := truth >= 0).any():
             learns = len(set(truth[known])) > 1
             model = (
-                LogisticRegression(C=strength, class_weight="balanced", max_iter=1000) if learns else DummyClassifier()
+                LogisticRegression(alpha=strength, class_weight="balanced", max_iter=1000)
+                if learns
+                else DummyClassifier()
             )
             models[aspect] = model.fit(features[known], truth[known])
     return models

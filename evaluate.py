@@ -33,7 +33,7 @@ def compare(key: Key, systems: dict[str, Cells], rows: np.ndarray, resamples: in
 
 def by_class(pool: Cells, task: Task) -> Row:
     labels = list(range(len(task.classes)))
-    columns = precision_recall_fscore_support(pool.truth, pool.guess, labels=labels, zero_division=np.nan)
+    columns = precision_recall_fscore_support(pool.truth, pool.guess, labels=labels, average=None, zero_division=np.nan)
     confusion = confusion_matrix(pool.truth, pool.guess, labels=labels)
     return {
         name: {

@@ -1233,6 +1233,7 @@ def label_file(model: FinSent, source: IO[str], output: IO[bytes], resume: bool 
 def run_command(work: Callable[[], int | None]) -> None:
     """Run a script's work, and end with its status: 2 for an error, which is one line and no traceback."""
     warnings.simplefilter("ignore")
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which Python reports as leaked after `os._exit`.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
