@@ -669,7 +669,8 @@ def hidden_states(model: Any, sequences: Sequence[Sequence[int]]) -> torch.Tenso
     """The last layer's states, (sequences, longest, hidden), of a network from `load_base`."""
     import torch
 
-    width = -(-max(map(len, sequences)) // 8) * 8  # Fewer shapes: kernels are compiled for each one.
+    unit = 1 if model.dtype == torch.float32 else 8  # Fewer shapes: half-precision kernels are compiled for each one.
+    width = -(-max(map(len, sequences)) // unit) * unit
     mask = np.arange(width) < np.array([len(ids) for ids in sequences])[:, None]
     ids = np.full(mask.shape, model.config.pad_token_id or 0)
     ids[mask] = list(chain.from_iterable(sequences))
