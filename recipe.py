@@ -20,13 +20,13 @@ def setting(default: Any, kind: Any, text: str, **extra: Any) -> Any:
 class Recipe:
     """The defaults are the shipped model's. `SHAPE`, `DECODER` and `CONTINUED` change some of them."""
 
-    epochs: float = setting(1, float, "passes over the rows")
-    lr: float = setting(5e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
-    rank: int = setting(16, positive, "LoRA's rank")
-    alpha: int = setting(32, positive, "LoRA's alpha")
+    epochs: float = setting(2, float, "passes over the rows")
+    lr: float = setting(6e-4, float, "the peak learning rate, after a linear warm-up and before a linear decay")
+    rank: int = setting(32, positive, "LoRA's rank")
+    alpha: int = setting(64, positive, "LoRA's alpha")
     dropout: float = setting(0.0, float, "LoRA's dropout")
-    batch_size: int = setting(16, positive, "rows a step, over all processes")
-    micro_batch: int = setting(8, positive, "rows a forward pass")
+    batch_size: int = setting(32, positive, "rows a step, over all processes")
+    micro_batch: int = setting(16, positive, "rows a forward pass")
     max_tokens: int = setting(256, positive, "the cap on each window")
     layers: int = setting(0, int, "use only the base's first layers; 0 is all of them")
     frozen: int = setting(0, int, "leave this many of the first layers untrained, which saves their backward pass")
@@ -52,10 +52,12 @@ class Recipe:
             raise ValueError("--dropout and --distil must be between 0 and 1, and --layers and --frozen at least 0")
 
 
-SHAPE: Row = {"layers": 10}  # Of the default base alone.
+SHAPE: Row = {"layers": 10, "frozen": 3}  # Of the default base alone.
 DECODER: Row = {
-    "epochs": 2,
     "lr": 1e-4,
+    "rank": 16,
+    "alpha": 32,
+    "batch_size": 16,
     "dropout": 0.05,
     "micro_batch": 4,
     "max_tokens": 1024,
