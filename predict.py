@@ -405,6 +405,13 @@ def find_mentions(text: str, company: str, aliases: Sequence[str] = ()) -> list[
 SURROGATE = re.compile("[\ud800-\udfff]")
 # One character for one, so that offsets hold: typography and line ends then make no difference to an encoder.
 PLAIN = str.maketrans("‘’“”\t\n\r\x0b\x0c\x85\xa0\u2009\u200b\u2028\u2029\u202f\ufeff", "''\"\"" + " " * 13)
+# Three or more words in capitals, as in a wire's alerts. A cased vocabulary would cut them into meaningless pieces.
+SHOUTED = re.compile(r"\b[A-Z]{2,}(?:[\W\d]{1,20}[A-Z]+\b){2,}")
+
+
+def plain(text: str) -> str:
+    """The text as an encoder reads it, with every character in its place."""
+    return SHOUTED.sub(lambda run: run[0].lower(), text.translate(PLAIN))
 
 
 def well_formed(text: str) -> str:
@@ -495,7 +502,7 @@ class RowEncoder:
 
         An encoder thus never sees the name: it cannot lean on what it remembers of a company, or on how it is spelled.
         """
-        text = well_formed(text) if self.task.decoder else well_formed(text).translate(PLAIN)
+        text = well_formed(text) if self.task.decoder else plain(well_formed(text))
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
         ends = [end for _, end in mentions]
         ids, offsets, masked = [], [], -1

@@ -44,6 +44,12 @@ def test_the_name_and_its_form_make_no_difference(shipped):
     assert cells(shipped, "Alphabet", "Google's profit fell.", aliases=["Google"])[OVERALL]["probs"] == expected
 
 
+@pytest.mark.parametrize("case", [str.upper, str.lower, str.title])
+def test_a_headline_reads_the_same_in_any_case(shipped, case):
+    found = cells(shipped, "Norvik", case("Norvik profit plunges 40%"))
+    assert found["financial performance"]["label"] == found[OVERALL]["label"] == "negative"
+
+
 def test_a_row_does_not_depend_on_its_neighbours(shipped):
     rng = random.Random(0)
     words = "profit sales orders output rose fell doubled stalled".split()

@@ -5,7 +5,7 @@ from conftest import TOY_TASK
 from hypothesis import given
 from hypothesis import strategies as st
 
-from predict import LEAD, RowEncoder, Task, cut, split_sentences
+from predict import LEAD, RowEncoder, Task, cut, plain, split_sentences
 from recipe import ASPECT_PROMPT, PROMPT
 
 TASK = Task(**TOY_TASK, max_tokens=32)
@@ -22,6 +22,15 @@ def test_windows_overlap_and_cover_every_token(length, starts, room):
 @given(st.text('ab A.!?\n\r"é😀\ud800', max_size=60))
 def test_sentences_hold_all_the_text(text):
     assert "".join("".join(text[a:b].split()) for a, b in split_sentences(text)) == "".join(text.split())
+
+
+@given(st.text("AB İß.’\n4é", max_size=40))
+def test_plain_text_keeps_every_offset(text):
+    assert [character.isalpha() for character in plain(text)] == [character.isalpha() for character in text]
+
+
+def test_only_runs_of_capitals_are_lowered():
+    assert plain("Q3 PROFIT FALLS 40% AT MILL. The US CEO left.") == "Q3 profit falls 40% at mill. The US CEO left."
 
 
 def test_every_window_names_the_company(tiny_encoder):
