@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dataset import mapping, parse_example, teacher_shares
+from dataset import class_name, mapping, parse_example, read_labels, read_span, teacher_shares
 from metrics import Cells
 from predict import Row, RowError, Task, atomic, check_row, dumps, open_text, read_lines, split_sentences
 
@@ -46,15 +46,9 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
         file.writelines(map(dumps, rows))
 
 
-def class_number(label: object, aspect: str, task: Task) -> int:
-    if label not in task.classes:
-        raise RowError(f"the label {label!r} for {aspect!r} is not one of {task.classes}")
-    return task.classes.index(str(label))
-
-
 def class_numbers(row: Row, field: str, task: Task) -> list[int]:
-    labels = mapping(row, field, task)
-    return [class_number(labels[aspect], aspect, task) if aspect in labels else -1 for aspect in task.aspects]
+    labels = read_labels(row, field, task)
+    return [task.classes.index(labels[aspect]) if aspect in labels else -1 for aspect in task.aspects]
 
 
 def read_labelled(paths: Iterable[Path], task: Task) -> list[Row]:
@@ -78,12 +72,11 @@ def check_prediction(row: Row, task: Task) -> Row:
     for aspect, cell in cells.items():
         if not isinstance(cell, dict):
             raise RowError(f"the cell for {aspect!r} must be an object with a 'label'")
-        class_number(cell.get("label"), aspect, task)
+        cells[aspect] = cell | {"label": class_name(cell.get("label"), aspect, task)}
         if cell.get("probs") is not None:
             teacher_shares(cell, task)
-        span = cell.get("evidence")
-        if span is not None and not (isinstance(span, list) and [type(end) for end in span] == [int, int]):
-            raise RowError(f"the evidence {span!r} for {aspect!r} is not [start, end]")
+        if cell.get("evidence") is not None:
+            cells[aspect]["evidence"] = read_span(cell["evidence"], aspect)
     return row | {"aspects": cells}
 
 
@@ -190,11 +183,12 @@ class Key:
 
     def evidence_found(self, row: Row, cells: Row) -> np.ndarray:
         found, text = np.full(len(self.task.aspects), np.nan), row["text"]
-        spans = mapping(row, "evidence", self.task)
+        labels, spans = read_labels(row, "labels", self.task), mapping(row, "evidence", self.task)
         for aspect, span in spans.items() if spans and len(split_sentences(text)) > 1 else ():
-            if aspect in cells and cells[aspect]["label"] == row["labels"].get(aspect) != self.task.no_signal:
+            if aspect in cells and cells[aspect]["label"] == labels.get(aspect) != self.task.no_signal:
                 given = cells[aspect].get("evidence") or (0, 0)
-                found[self.task.aspects.index(aspect)] = text[slice(*given)].strip() == text[slice(*span)].strip()
+                wanted = text[slice(*read_span(span, aspect))]
+                found[self.task.aspects.index(aspect)] = text[slice(*given)].strip() == wanted.strip()
         return found
 
     def slices(self, field: str) -> dict[str, np.ndarray]:

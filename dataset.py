@@ -26,6 +26,29 @@ def mapping(row: Row, field: str, task: Task) -> Row:
     return {aspect: cell for aspect, cell in value.items() if cell is not None}
 
 
+def class_name(label: object, aspect: str, task: Task, what: str = "the label") -> str:
+    """The class that a label spells, whatever its letter case and the space around it."""
+    typed = str(label).strip().casefold()
+    matches = [name for name in task.classes if name == label] or [n for n in task.classes if n.casefold() == typed]
+    if not isinstance(label, str) or len(matches) != 1:
+        raise RowError(f"{what} for {aspect!r} is {label!r:.40}, not one of {task.classes}")
+    return matches[0]
+
+
+def read_labels(row: Row, field: str, task: Task) -> dict[str, str]:
+    return {aspect: class_name(label, aspect, task) for aspect, label in mapping(row, field, task).items()}
+
+
+def read_span(span: object, aspect: str) -> Span:
+    """Evidence as [start, end]. A table with empty cells writes its whole numbers as 75.0."""
+    match span:
+        case [bool(), _] | [_, bool()]:
+            pass
+        case [int() | float() as start, int() | float() as end] if start % 1 == end % 1 == 0:
+            return int(start), int(end)
+    raise RowError(f"the evidence {span!r} for {aspect!r} is not [start, end]")
+
+
 def teacher_shares(cell: object, task: Task) -> np.ndarray:
     probs = cell.get("probs") if isinstance(cell, dict) else None
     shares = [probs.get(name) for name in task.classes] if isinstance(probs, dict) else [None]
@@ -38,7 +61,7 @@ def teacher_shares(cell: object, task: Task) -> np.ndarray:
 def parse_example(value: object, task: Task, distil: float) -> Example:
     """`distil` is the weight of a teacher's predictions (the row's `aspects`) where a cell also has a label."""
     row = check_row(value, task)
-    labels, spans = mapping(row, "labels", task), mapping(row, "evidence", task)
+    labels, spans = read_labels(row, "labels", task), mapping(row, "evidence", task)
     teacher = mapping(row, "aspects", task) if distil else {}
     if not labels and not teacher:
         raise RowError("no 'labels'" + ("; to learn from predictions, add --distil" if "aspects" in row else ""))
@@ -49,18 +72,15 @@ def parse_example(value: object, task: Task, distil: float) -> Example:
     for index, aspect in enumerate(task.aspects):
         span = spans.get(aspect)
         if aspect in labels:
-            if labels[aspect] not in task.classes:
-                raise RowError(f"the label {labels[aspect]!r} for {aspect!r} is not one of {task.classes}")
             targets[index, task.classes.index(labels[aspect])] = 1
         if aspect in teacher:
             weight = distil if aspect in labels else 1
             targets[index] += weight * (teacher_shares(teacher[aspect], task) - targets[index])
             span = span or teacher[aspect].get("evidence")
         if span is not None:
-            whole = isinstance(span, list) and [type(end) for end in span] == [int, int]
-            if not (whole and 0 <= span[0] < span[1] <= len(row["text"])):
-                raise RowError(f"the evidence {span!r} for {aspect!r} is not [start, end] within the text")
-            evidence[index] = (span[0], span[1])
+            start, end = evidence[index] = read_span(span, aspect)
+            if not 0 <= start < end <= len(row["text"]):
+                raise RowError(f"the evidence {span!r} for {aspect!r} is not within the text")
     if task.company and not task.decoder and not find_mentions(row["text"], row["company"], row.get("aliases") or ()):
         if set(labels.values()) - {task.no_signal}:
             raise RowError(f"{row['company']!r} has a signal but is not in the text; give its name there in 'aliases'")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from dataset import mapping, parse_example
+from dataset import class_name, parse_example, read_labels
 from endpoint import Endpoint
 from predict import Row, RowError, Span, Task, check_row, extended, split_sentences
 
@@ -27,7 +27,7 @@ def has_evidence(task: Task) -> bool:
 def given_labels(value: object, task: Task) -> Row:
     """The labels that a row came with, if any. A row that training would reject fails here, before it costs money."""
     row = check_row(value, task)
-    if labels := mapping(row, "labels", task):
+    if labels := read_labels(row, "labels", task):
         parse_example(row, task, 0)
     elif row.get("label") not in (None, ""):
         raise RowError(f"the row has 'label'; give it as 'labels', an object with the keys {task.aspects}, or drop it")
@@ -39,14 +39,11 @@ def given_labels(value: object, task: Task) -> Row:
 def parse_labels(answer: Row, task: Task, sentences: list[Span]) -> Row:
     labels, evidence = {}, {}
     cells = {name.casefold(): cell for name, cell in answer.items()}
-    classes = {name.casefold(): name for name in task.classes} | {name: name for name in task.classes}
     for aspect in task.aspects:
         cell = answer.get(aspect, cells.get(aspect.casefold()))
         cell = cell if isinstance(cell, dict) else {"label": cell}
-        word, number = cell.get("label"), cell.get("sentence")
-        if not isinstance(word, str) or not (label := classes.get(word, classes.get(word.strip().casefold()))):
-            raise RowError(f"the reply's label for {aspect!r} is {word!r:.40}, not one of {task.classes}")
-        labels[aspect] = label
+        label = labels[aspect] = class_name(cell.get("label"), aspect, task, "the reply's label")
+        number = cell.get("sentence")
         if has_evidence(task) and label != task.no_signal:
             if type(number) is not int or not 1 <= number <= len(sentences):
                 raise RowError(f"the reply's sentence for {aspect!r} is {number!r:.40}, not 1 to {len(sentences)}")

@@ -159,7 +159,7 @@ def test_an_id_and_cells_are_enough(run):
         (lambda row: [row | {"aspects": None}], "no 'aspects'"),
         (lambda row: [row | {"aspects": {"mood": {"label": "positive"}}}], "id 0 has no cell for 'results'"),
         (lambda row: [row | {"aspects": {"mood": "positive"}}], "must be an object"),
-        (lambda row: [answer(row, "neutral", "neutral")], "'neutral' for 'results' is not one of"),
+        (lambda row: [answer(row, "neutral", "neutral")], "'results' is 'neutral', not one of"),
         (lambda row: [answer(row, probs=dict.fromkeys(CLASSES, 0.9))], "needs 'probs'"),
         (lambda row: [answer(row, probs=dict.fromkeys(CLASSES, 1 / 3))], "id 1 has no probs"),
         (lambda row: [answer(row, evidence="0-5")], "not .start, end."),
@@ -207,6 +207,13 @@ def test_evidence_counts_right_labels_in_passages_of_several_sentences(run):
     given = [answer(row, label, label, evidence=span) for row, (_, label, span) in zip(rows, cases, strict=True)]
     report = run(rows, a=given)
     assert (report["scores"]["a"]["all"]["evidence"]["value"], report["details"]["a"]["evidence_cells"]) == (0.4, 5)
+
+
+def test_a_labels_case_and_an_offsets_point_change_no_score(run):
+    row = {"company": "Norvik", "text": "It rained today. Norvik won big."}
+    key = [row | {"labels": {"mood": "Positive "}, "evidence": {"mood": [17.0, 32.0]}}]
+    scores = run(key, a=[answer(row, "POSITIVE", "POSITIVE", evidence=[17.0, 32.0])])["scores"]["a"]
+    assert scores["all"]["evidence"]["value"] == scores["overall"]["accuracy"]["value"] == 1
 
 
 def test_markdown_and_plots(run, tmp_path):

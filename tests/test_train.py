@@ -64,10 +64,13 @@ def test_fused_layers_give_pefts_gradients(tiny_encoder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"labels": {"results": "good"}}, "'good' for 'results' is not one of"),
+        ({"labels": {"results": "good"}}, "'results' is 'good', not one of"),
         ({"labels": {"result": "positive"}}, "unknown aspect 'result'"),
         ({"labels": None}, "no 'labels'"),
         ({"evidence": {"results": [5, 900]}}, "within the text"),
+        ({"evidence": {"results": [0.5, 9]}}, "not .start, end."),
+        ({"evidence": {"results": [False, True]}}, "not .start, end."),
+        ({"evidence": {"results": [0, float("inf")]}}, "not .start, end."),
         ({"why": 3}, "'why' must be a string"),
         ({"company": "Halden", "labels": {"mood": "positive"}}, "not in the text"),
     ],
@@ -77,6 +80,21 @@ def test_rows_are_checked_before_a_model_is_loaded(tmp_path, toy_files, tiny_enc
     rows = write_jsonl(tmp_path / "rows.jsonl", [FRESH[0], FRESH[1] | change])
     with pytest.raises(RowError, match=f"line 2: .*{message}"):
         train_here(rows, *toy_files, "--base", tiny_encoder, "--out", tmp_path / "out")
+
+
+@given(st.sampled_from([str.upper, str.title, " {} ".format]), st.sampled_from(TOY_TASK["classes"]))
+def test_labels_and_evidence_may_be_written_as_a_table_writes_them(spell, label):
+    row = {"company": "Norvik", "text": "Norvik won.", "labels": {"mood": spell(label)}}
+    example = parse_example(row | {"evidence": {"mood": [0.0, 11.0]}}, Task(**TOY_TASK), 0)
+    assert example.targets[-1].tolist() == [name == label for name in TOY_TASK["classes"]]
+    assert repr(example.evidence) == "{1: (0, 11)}"
+
+
+def test_classes_that_differ_only_in_case_stay_apart():
+    task = Task(classes=["Aa", "AA"], aspects=["rating"])
+    assert parse_example({"text": "Up.", "labels": {"rating": "AA"}}, task, 0).targets.tolist() == [[0, 1]]
+    with pytest.raises(RowError, match="not one of"):
+        parse_example({"text": "Up.", "labels": {"rating": "aa"}}, task, 0)
 
 
 def test_nothing_is_overwritten_unasked(tmp_path, toy_model, toy_files):
