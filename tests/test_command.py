@@ -105,6 +105,7 @@ def test_the_float32_path_is_quiet_too(toy_model):
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_it_answers_a_waiting_pipe_and_ends_quietly(toy_model, ending):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its child.
     with start("--model", toy_model) as process:
         for _ in range(3):
             process.stdin.write(GOOD + b"\n")
